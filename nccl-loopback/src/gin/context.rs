@@ -6,7 +6,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::cuda::Copier;
+use super::copier::Copier;
 use super::frame::{Header, Lane};
 use super::inbox::Inbox;
 use super::outbox::{Outbox, Put, Source};

@@ -1,6 +1,6 @@
 //! The puts from one rank, on their way from the socket to the GPU.
 
-use super::cuda::Copier;
+use super::copier::Copier;
 use super::frame::{Encoded, HEADER_BYTES, Header, Lane};
 use super::regions::{Memory, Regions, host_pointer};
 use super::signals::Signals;

@@ -4,7 +4,8 @@
 //! and makes progress.
 
 mod context;
-mod cuda;
+mod copier;
+mod driver;
 mod frame;
 mod inbox;
 mod outbox;

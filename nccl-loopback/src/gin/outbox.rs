@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::cuda::Copier;
+use super::copier::Copier;
 use super::frame::{Encoded, HEADER_BYTES, Header, Lane};
 use super::regions::{Memory, host_pointer};
 use crate::error::{Error, Result};

@@ -3,7 +3,7 @@
 //! A copy cannot add. So each word is read in the round that lands its payloads, and the sums are
 //! written when that round has finished. Only this context adds to its signals.
 
-use super::cuda::Copier;
+use super::copier::Copier;
 use super::frame::Lane;
 use crate::error::Result;
 
