@@ -1,0 +1,29 @@
+//! The `nccl` command.
+
+mod run;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use nccl_cli::{fetch, note};
+
+/// Starts and sets up programs that use NCCL
+#[derive(Parser)]
+#[command(name = "nccl", version)]
+enum Command {
+    /// Start a program as the ranks of one job
+    Run(run::Args),
+    /// Get NVIDIA's NCCL, and its compiler, into the cache where programs look for them
+    Fetch(fetch::Args),
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Run(args) => run::run(&args),
+        Command::Fetch(args) => fetch::run(&args).map(|()| 0),
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        note!("error: {error:#}");
+        1
+    }))
+}

@@ -1,0 +1,62 @@
+//! `nccl run`: starts the ranks of a job and sees that none of its processes outlives it.
+//!
+//! A process cannot clean up after its own SIGKILL, so there are two. The [`front`] is the one
+//! that the user started: it takes signals and gives the exit status. Its child, the
+//! [`supervisor`], is the parent of the ranks. When either dies, the other ends the job.
+
+mod environment;
+mod front;
+mod loopback;
+mod outcome;
+mod output;
+mod processes;
+mod supervisor;
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+pub use front::run;
+
+/// More processes than this on one host is a slip of the finger.
+const MAX_RANKS: usize = 1024;
+
+#[derive(clap::Args, Debug)]
+pub struct Args {
+    /// How many ranks to start, from 1 to 1024
+    #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks)]
+    ranks: usize,
+    /// Start each line of output with the rank that wrote it
+    #[arg(long)]
+    tag_output: bool,
+    /// When a rank fails, let the others go on
+    #[arg(long)]
+    keep_going: bool,
+    /// How long ranks have to end by themselves after a failure or a signal
+    #[arg(long, value_name = "SECONDS", default_value = "3", value_parser = parse_seconds)]
+    grace: Duration,
+    /// Leave the loopback GIN plugin off when ranks share a GPU
+    #[arg(long)]
+    no_loopback: bool,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+fn parse_ranks(text: &str) -> Result<usize> {
+    let ranks = text.trim().parse().unwrap_or(0);
+    ensure!(
+        (1..=MAX_RANKS).contains(&ranks),
+        "expected a number from 1 to {MAX_RANKS}"
+    );
+    Ok(ranks)
+}
+
+fn parse_seconds(text: &str) -> Result<Duration> {
+    let seconds = text.trim().trim_end_matches('s').parse().ok();
+    let seconds = seconds.filter(|seconds| (0.0..=86_400.0).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .context("expected seconds, from 0 to 86400")
+}
