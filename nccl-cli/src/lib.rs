@@ -4,7 +4,7 @@
 pub mod fetch;
 mod placement;
 
-pub use placement::Placement;
+pub use placement::{Placement, parse_ranks};
 
 /// Prints a line of the command's own on standard error, in one write so that it does not mix
 /// with the ranks' lines. A closed stream is no reason to stop.

@@ -2,6 +2,21 @@
 
 use std::fmt;
 
+use anyhow::{Result, ensure};
+
+/// More processes than this on one host is a slip of the finger.
+const MAX_RANKS: usize = 1024;
+
+/// Reads the number of ranks from a command line.
+pub fn parse_ranks(text: &str) -> Result<usize> {
+    let ranks = text.trim().parse().unwrap_or(0);
+    ensure!(
+        (1..=MAX_RANKS).contains(&ranks),
+        "expected a number from 1 to {MAX_RANKS}"
+    );
+    Ok(ranks)
+}
+
 /// A number of ranks and the GPUs that they get.
 #[derive(Clone, Copy, Debug)]
 pub struct Placement {

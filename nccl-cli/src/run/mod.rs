@@ -15,17 +15,14 @@ mod supervisor;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 pub use front::run;
-
-/// More processes than this on one host is a slip of the finger.
-const MAX_RANKS: usize = 1024;
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
     /// How many ranks to start, from 1 to 1024
-    #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks)]
+    #[arg(short = 'n', long, value_name = "N", value_parser = nccl_cli::parse_ranks)]
     ranks: usize,
     /// Start each line of output with the rank that wrote it
     #[arg(long)]
@@ -42,15 +39,6 @@ pub struct Args {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
-}
-
-fn parse_ranks(text: &str) -> Result<usize> {
-    let ranks = text.trim().parse().unwrap_or(0);
-    ensure!(
-        (1..=MAX_RANKS).contains(&ranks),
-        "expected a number from 1 to {MAX_RANKS}"
-    );
-    Ok(ranks)
 }
 
 fn parse_seconds(text: &str) -> Result<Duration> {

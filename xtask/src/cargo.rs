@@ -1,0 +1,88 @@
+//! Calls Cargo, and learns from it where the files that it builds are.
+
+use std::io::BufReader;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use cargo_metadata::{Artifact, Message, Metadata, MetadataCommand};
+
+pub const COMMAND: &str = "nccl-cli";
+pub const EXAMPLES: &str = "nccl-examples";
+pub const BENCHES: &str = "nccl-benches";
+pub const TESTS: &str = "nccl-tests";
+pub const SIMULATOR: &str = "nccl-simulator";
+
+/// The checkout.
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .expect("xtask is in the checkout")
+}
+
+/// Cargo with these arguments, in the checkout.
+pub fn command(args: &[&str]) -> Command {
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.args(args).current_dir(root());
+    cargo
+}
+
+/// The workspace's own packages.
+pub fn workspace() -> Result<Metadata> {
+    Ok(MetadataCommand::new()
+        .current_dir(root())
+        .no_deps()
+        .exec()?)
+}
+
+/// What one `cargo build` made or found fresh.
+pub struct Built(Vec<Artifact>);
+
+/// Runs a `cargo build`, showing its progress and errors as usual.
+pub fn build(cargo: &mut Command) -> Result<Built> {
+    let mut child = cargo
+        .arg("--message-format=json-render-diagnostics")
+        .stdout(Stdio::piped())
+        .spawn()
+        .context("cannot start cargo")?;
+    let messages = Message::parse_stream(BufReader::new(child.stdout.take().expect("it is piped")));
+    let artifacts = messages
+        .map_while(Result::ok)
+        .filter_map(|message| match message {
+            Message::CompilerArtifact(artifact) => Some(artifact),
+            _ => None,
+        });
+    let built = Built(artifacts.collect());
+    ensure!(child.wait()?.success(), "the build failed");
+    Ok(built)
+}
+
+impl Built {
+    /// Each executable with its target's name: the test harnesses if `tests`, else the programs.
+    pub fn executables(&self, tests: bool) -> impl Iterator<Item = (&str, &Path)> {
+        self.0
+            .iter()
+            .filter(move |artifact| artifact.profile.test == tests)
+            .filter_map(|artifact| {
+                Some((
+                    artifact.target.name.as_str(),
+                    artifact.executable.as_ref()?.as_std_path(),
+                ))
+            })
+    }
+
+    pub fn program(&self, name: &str) -> Result<&Path> {
+        let found = self.executables(false).find(|&(target, _)| target == name);
+        Ok(found
+            .with_context(|| format!("cargo did not build {name}"))?
+            .1)
+    }
+
+    pub fn library(&self, file_name: &str) -> Result<PathBuf> {
+        let mut files = self.0.iter().flat_map(|artifact| &artifact.filenames);
+        let found = files.find(|file| file.file_name() == Some(file_name));
+        Ok(found
+            .with_context(|| format!("cargo did not build {file_name}"))?
+            .into())
+    }
+}

@@ -1,0 +1,212 @@
+//! `cargo xtask run`: builds a program and hands it to `nccl run`.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+use cargo_metadata::{MetadataCommand, Package, Target};
+use nccl_cli::Placement;
+use nccl_sys::Version;
+
+use crate::backend::{Backend, Choice};
+use crate::{cargo, setup};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many ranks to start, from 1 to 1024
+    #[arg(short = 'n', long, value_name = "N", default_value = "1", value_parser = nccl_cli::parse_ranks)]
+    ranks: usize,
+    #[command(flatten)]
+    choice: Choice,
+    /// Build with optimisations, as benchmarks always are
+    #[arg(long)]
+    release: bool,
+    /// Which program of an outside crate that has several
+    #[arg(long, value_name = "NAME")]
+    bin: Option<String>,
+    /// Start each line of output with the rank that wrote it
+    #[arg(long)]
+    tag_output: bool,
+    /// When a rank fails, let the others go on
+    #[arg(long)]
+    keep_going: bool,
+    /// An example's or benchmark's name, a program, or a crate's folder or Cargo.toml; then its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "NAME|PATH")]
+    command: Vec<OsString>,
+}
+
+enum Program {
+    Ready(PathBuf),
+    Source(Box<Source>),
+}
+
+struct Source {
+    package: Package,
+    target: Target,
+    needs_mpi: bool,
+    needs_nvcc: bool,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let backend = args.choice.resolve()?;
+    match backend {
+        Backend::Gpu => println!("running {}", Placement::detect(args.ranks)),
+        Backend::Simulator => println!("running on the simulator, with no GPU"),
+    }
+    let program = match find(&args.command[0], args.bin.as_deref())? {
+        Program::Ready(path) => path,
+        Program::Source(source) => {
+            let path = source.build(args.release)?;
+            if backend == Backend::Simulator && requires(&source.target, "kernels") {
+                println!(
+                    "built {}, but did not run it: kernels need a GPU",
+                    source.target.name
+                );
+                return Ok(());
+            }
+            path
+        }
+    };
+    if backend == Backend::Gpu && !nccl_sys::search::candidates().any(|place| place.verdict.is_ok())
+    {
+        setup::nccl(Version::MINIMUM)?;
+    }
+
+    let tools = backend.build_tools(&[])?;
+    let mut launcher = Command::new(tools.program("nccl")?);
+    launcher
+        .args(["run", "-n", &args.ranks.to_string()])
+        .args(args.tag_output.then_some("--tag-output"))
+        .args(args.keep_going.then_some("--keep-going"))
+        .arg("--")
+        .arg(program)
+        .args(&args.command[1..]);
+    backend.environment(&tools)?.apply(&mut launcher)?;
+    // The launcher takes our place, and with it our signals and our exit status.
+    Err(launcher.exec()).context("cannot start the nccl command")
+}
+
+fn find(name: &OsStr, bin: Option<&str>) -> Result<Program> {
+    let workspace = cargo::workspace()?;
+    let own: Vec<(&Package, &Target)> = workspace
+        .packages
+        .iter()
+        .filter(|package| [cargo::EXAMPLES, cargo::BENCHES].contains(&package.name.as_str()))
+        .flat_map(|package| programs(package).map(move |target| (package, target)))
+        .collect();
+    let wanted = name.to_string_lossy().trim().replace('-', "_");
+    if let Some(&(package, target)) = own
+        .iter()
+        .find(|(_, target)| target.name.replace('-', "_") == wanted)
+    {
+        return Ok(Program::Source(Box::new(Source {
+            needs_mpi: requires(target, "mpi"),
+            needs_nvcc: requires(target, "kernels"),
+            package: package.clone(),
+            target: target.clone(),
+        })));
+    }
+
+    let path = std::path::absolute(name)?;
+    let manifest = if path.ends_with("Cargo.toml") {
+        path.clone()
+    } else {
+        path.join("Cargo.toml")
+    };
+    if manifest.is_file() {
+        return Ok(Program::Source(Box::new(outside_crate(
+            &manifest.canonicalize()?,
+            bin,
+        )?)));
+    }
+    if path.is_file() {
+        return Ok(Program::Ready(path));
+    }
+    which::which(name)
+        .map(Program::Ready)
+        .ok()
+        .with_context(|| {
+            let known = names(own.iter().map(|&(_, target)| target));
+            format!(
+                "{name:?} is no example, program or crate. The examples and benchmarks are: {known}"
+            )
+        })
+}
+
+fn outside_crate(manifest: &Path, bin: Option<&str>) -> Result<Source> {
+    let folder = manifest.parent().context("the manifest has no folder")?;
+    let metadata = MetadataCommand::new().current_dir(folder).exec()?;
+    let package = metadata.root_package().with_context(|| {
+        format!(
+            "{} is a workspace; name one of its members",
+            folder.display()
+        )
+    })?;
+    let wanted = bin.or(package.default_run.as_deref());
+    let mut matching =
+        programs(package).filter(|target| wanted.is_none_or(|name| name == target.name));
+    let (Some(target), None) = (matching.next(), matching.next()) else {
+        bail!(
+            "choose one program of {} with --bin; it has: [{}]",
+            package.name,
+            names(programs(package))
+        );
+    };
+    let uses = |name: &str| {
+        metadata
+            .packages
+            .iter()
+            .any(|package| package.name.as_str() == name)
+    };
+    Ok(Source {
+        needs_mpi: uses("mpi-sys") || requires(target, "mpi"),
+        needs_nvcc: uses("nccl-device") || requires(target, "kernels"),
+        package: package.clone(),
+        target: target.clone(),
+    })
+}
+
+impl Source {
+    fn build(&self, release: bool) -> Result<PathBuf> {
+        if self.needs_mpi {
+            setup::mpi()?;
+        }
+        if self.needs_nvcc {
+            setup::kernels()?;
+        }
+        let mut build = cargo::command(&["build", "--bin", &self.target.name]);
+        build
+            // In its own folder, a crate gets its own Cargo configuration.
+            .current_dir(self.package.manifest_path.with_file_name(""))
+            .args(
+                self.target
+                    .required_features
+                    .iter()
+                    .flat_map(|name| ["--features", name]),
+            )
+            .args((release || self.package.name.as_str() == cargo::BENCHES).then_some("--release"));
+        Ok(cargo::build(&mut build)?
+            .program(&self.target.name)?
+            .to_owned())
+    }
+}
+
+fn programs(package: &Package) -> impl Iterator<Item = &Target> {
+    package.targets.iter().filter(|target| target.is_bin())
+}
+
+fn requires(target: &Target, feature: &str) -> bool {
+    target
+        .required_features
+        .iter()
+        .any(|required| required == feature)
+}
+
+fn names<'a>(targets: impl Iterator<Item = &'a Target>) -> String {
+    targets
+        .map(|target| target.name.as_str())
+        .collect::<Vec<_>>()
+        .join(", ")
+}
