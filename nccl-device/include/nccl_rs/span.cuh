@@ -1,0 +1,149 @@
+// Typed memory that knows its length.
+#pragma once
+
+#include <cuda/std/type_traits>
+
+#include "status.cuh"
+
+namespace nccl_rs {
+
+class DevComm;
+template <typename T>
+class Span;
+
+namespace detail {
+template <typename From, typename To>
+using AddsConst = cuda::std::enable_if_t<cuda::std::is_same_v<const From, To>>;
+}
+
+// Elements that this GPU can load and store: a plain buffer, or some rank's part of a window.
+//
+// Going out of bounds is reported and touches nothing.
+template <typename T>
+class Slice {
+ public:
+  template <typename U, typename = detail::AddsConst<U, T>>
+  __device__ __forceinline__ Slice(Slice<U> writable)
+      : Slice(writable.data_, writable.size_, writable.reporter_) {}
+
+  __device__ __forceinline__ size_t size() const { return size_; }
+  // The first element, for access without checks.
+  __device__ __forceinline__ T* data() const { return data_; }
+
+  __device__ __forceinline__ T& operator[](size_t index) const {
+    if (NCCL_RS_UNLIKELY(index >= size_)) {
+      reporter_.fail({detail::Fault::SpanBounds, 0, 0, index + 1, size_});
+      return nowhere();
+    }
+    return data_[index];
+  }
+
+  // `count` elements from `start`; none if they do not fit.
+  __device__ __forceinline__ Slice sub(size_t start, size_t count) const {
+    return holds(start, count) ? Slice(data_ + start, count, reporter_) : Slice(nullptr, 0, reporter_);
+  }
+
+  // The same bytes as whole elements of U; none if they are not aligned for it.
+  template <typename U>
+  __device__ __forceinline__ Slice<U> as() const {
+    bool aligned = reporter_.check(uintptr_t(data_) % alignof(U) == 0,
+                                   {detail::Fault::Misaligned, 0, 0, alignof(U)});
+    return {aligned ? reinterpret_cast<U*>(data_) : nullptr,
+            aligned ? size_ * sizeof(T) / sizeof(U) : 0, reporter_};
+  }
+
+ protected:
+  template <typename>
+  friend class Slice;
+  template <typename>
+  friend class Span;
+  friend class DevComm;
+
+  __device__ __forceinline__ Slice(T* data, size_t size, detail::Reporter reporter)
+      : data_(data), size_(size), reporter_(reporter) {}
+
+  __device__ __forceinline__ bool holds(size_t start, size_t count) const {
+    return reporter_.check(start <= size_ && count <= size_ - start,
+                           {detail::Fault::SpanBounds, 0, 0, start + count, size_});
+  }
+
+  static __device__ __forceinline__ T& nowhere() {
+    alignas(T) static __device__ char sink[sizeof(T)];
+    return *reinterpret_cast<T*>(sink);
+  }
+
+  // Mirrored by `RawSlice` in the `nccl` crate.
+  T* data_;
+  size_t size_;
+  detail::Reporter reporter_;
+};
+
+// A range of a window. As a Slice it is this rank's part; it also names the same range on peers.
+template <typename T>
+class Span : public Slice<T> {
+ public:
+  template <typename U, typename = detail::AddsConst<U, T>>
+  __device__ __forceinline__ Span(Span<U> writable)
+      : Span(writable, writable.window_, writable.offset_, writable.lsa_rank_, writable.lsa_size_) {}
+
+  // `count` elements from `start`. If they do not fit, the span is empty and puts with it fail.
+  __device__ __forceinline__ Span sub(size_t start, size_t count) const {
+    return with(Slice<T>::sub(start, count), offset_ + start * sizeof(T));
+  }
+
+  // The elements from `start` on.
+  __device__ __forceinline__ Span from(size_t start) const {
+    return sub(start, start < this->size_ ? this->size_ - start : 0);
+  }
+
+  template <typename U>
+  __device__ __forceinline__ Span<U> as() const {
+    return with(Slice<T>::template as<U>(), offset_);
+  }
+
+  // This range on a rank of the LSA team.
+  __device__ __forceinline__ Slice<T> lsa(int rank) const {
+    bool member = this->reporter_.check(uint32_t(rank) < uint32_t(lsa_size_),
+                                        {detail::Fault::NoSuchRank, 0, rank, 0, uint64_t(lsa_size_)});
+    return {static_cast<T*>(ncclGetLsaPointer(window_, offset_, rank)), member ? this->size_ : 0,
+            this->reporter_};
+  }
+
+  // This range on a rank of any team, which must also belong to the LSA team.
+  __device__ __forceinline__ Slice<T> peer(ncclTeam team, int rank) const {
+    return lsa(lsa_rank_ + (rank - team.rank) * team.stride);
+  }
+
+  // This range on all of a team at once. Only `multimem.*` instructions may use its addresses.
+  __device__ __forceinline__ Slice<T> multimem(ncclMultimemHandle team) const {
+    bool mapped = this->reporter_.check(team.mcBasePtr != nullptr, {detail::Fault::NoMultimem});
+    return {static_cast<T*>(ncclGetMultimemPointer(window_, offset_, team)), mapped ? this->size_ : 0,
+            this->reporter_};
+  }
+
+  // For NCCL's own calls.
+  __device__ __forceinline__ ncclSymPtr<T> sym_ptr() const { return {window_, offset_}; }
+
+ private:
+  template <typename>
+  friend class Span;
+  friend class DevComm;
+
+  __device__ __forceinline__ Span(Slice<T> local, ncclWindow_t window, size_t offset, int lsa_rank,
+                                  int lsa_size)
+      : Slice<T>(local), window_(window), offset_(offset), lsa_rank_(lsa_rank), lsa_size_(lsa_size) {}
+
+  template <typename U>
+  __device__ __forceinline__ Span<U> with(Slice<U> local, size_t offset) const {
+    // A span that came of a failure keeps its null address, by which a put knows it.
+    if (this->data_ == nullptr) local.data_ = nullptr;
+    return {local, window_, offset, lsa_rank_, lsa_size_};
+  }
+
+  // Mirrored by `RawSpan` in the `nccl` crate.
+  ncclWindow_t window_;
+  size_t offset_;
+  int lsa_rank_, lsa_size_;
+};
+
+}  // namespace nccl_rs
