@@ -210,3 +210,60 @@ fn names<'a>(targets: impl Iterator<Item = &'a Target>) -> String {
         .collect::<Vec<_>>()
         .join(", ")
 }
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    fn outside(programs: &[&str]) -> tempfile::TempDir {
+        let folder = tempfile::Builder::new()
+            .prefix("with space")
+            .tempdir()
+            .unwrap();
+        fs::write(
+            folder.path().join("Cargo.toml"),
+            "[package]\nname = 'outside'\nedition = '2024'",
+        )
+        .unwrap();
+        fs::create_dir_all(folder.path().join("src/bin")).unwrap();
+        for name in programs {
+            fs::write(
+                folder.path().join(format!("src/bin/{name}.rs")),
+                "fn main() {}",
+            )
+            .unwrap();
+        }
+        folder
+    }
+
+    fn describe(name: impl AsRef<OsStr>, bin: Option<&str>) -> String {
+        match find(name.as_ref(), bin) {
+            Ok(Program::Ready(path)) => path.display().to_string(),
+            Ok(Program::Source(source)) => source.target.name,
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn a_crate_is_named_by_its_folder_or_its_manifest() {
+        let folder = outside(&["only"]);
+        assert_eq!(describe(folder.path(), None), "only");
+        assert_eq!(describe(folder.path().join("Cargo.toml"), None), "only");
+    }
+
+    #[test]
+    fn one_of_several_programs_must_be_chosen() {
+        let folder = outside(&["a", "b"]);
+        assert!(describe(folder.path(), None).ends_with("with --bin; it has: [a, b]"));
+        assert_eq!(describe(folder.path(), Some("b")), "b");
+    }
+
+    #[test]
+    fn any_other_name_is_a_program_or_an_error() {
+        assert_eq!(describe("/bin/sh", None), "/bin/sh");
+        assert!(describe("sh", None).ends_with("/sh"));
+        assert!(describe("all_reducer", None).contains("is no example, program or crate"));
+    }
+}

@@ -42,7 +42,13 @@ impl Cache {
         local: Option<&Path>,
     ) -> Result<PathBuf> {
         let name = cache::nccl_dir_name(release.version, release.cuda, release.arch.name());
-        self.entry(&name, "lib/libnccl.so.2", |scratch, folder| {
+        let library = "lib/libnccl.so.2";
+        if local.is_some() && self.root.join(&name).join(library).exists() {
+            note!(
+                "{name} is there already and is kept; delete it to unpack this wheel in its place"
+            );
+        }
+        self.entry(&name, library, |scratch, folder| {
             let file = local.map_or_else(|| wheel.download(scratch), |file| Ok(file.to_owned()))?;
             unpack(&file, "nvidia/nccl", folder)
         })

@@ -157,7 +157,7 @@ impl Job<'_> {
     /// Returns when every rank has ended, or when those that are left are to be killed.
     fn watch(&mut self, events: &Receiver<Event>) {
         let mut last_seen_going = Instant::now();
-        while !self.running.is_empty() {
+        while !self.running.is_empty() || self.orphans_are_winding_down() {
             match events.recv_timeout(TICK) {
                 Ok(Event::Exited(pid, status)) => self.exited(pid, status),
                 Ok(Event::Signal { signal, typed }) => self.pass_on(signal, typed),
@@ -221,6 +221,12 @@ impl Job<'_> {
             _ => Instant::now() + self.args.grace,
         };
         self.phase = Phase::Ending { signal, until };
+    }
+
+    /// A rank that is a wrapper script dies of the signal at once, before the program that it runs.
+    fn orphans_are_winding_down(&self) -> bool {
+        matches!(self.phase, Phase::Ending { until, .. } if Instant::now() < until)
+            && !processes::descendants(&[]).is_empty()
     }
 
     /// Whether the survivors have finished without the ranks that are left, which are stopped.
