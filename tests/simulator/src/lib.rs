@@ -42,7 +42,8 @@
 //!
 //! It does not run kernels (a launch gives `CUDA_ERROR_NOT_SUPPORTED`) or record graphs (a stream
 //! can only be marked as capturing). A non-blocking comm differs only in its init, which returns
-//! `InProgress`. Destroy does not wait for other processes.
+//! `InProgress`. Destroy does not wait for other processes. The driver's functions for graphs, memory
+//! pools, managed and external memory, limits, caches, clusters and profiling are not exported.
 //!
 //! # Variables
 //!

@@ -1,8 +1,8 @@
 //! Copies and fills.
 
-use super::Status;
 use super::context::Context;
 use super::queue::{LEGACY, Stream};
+use super::{Error, Status};
 use crate::ffi::{In, Out};
 use crate::memory::{Span, is_known_to_driver};
 use std::sync::mpsc;
@@ -100,6 +100,57 @@ extern "C" fn cuMemcpyDtoH_v2(to: Out<u8>, from: u64, len: usize) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuMemcpy(to: Out<u8>, from: In<u8>, len: usize) -> Status {
     blocking("cuMemcpy", |stream| cuMemcpyAsync(to, from, len, stream))
+}
+
+/// One side of `CUDA_MEMCPY2D`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Rows {
+    x: usize,
+    y: usize,
+    memory_type: u32,
+    host: Out<u8>,
+    device: Out<u8>,
+    _array: usize,
+    pitch: usize,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Copy2D {
+    from: Rows,
+    to: Rows,
+    width: usize,
+    height: usize,
+}
+
+impl Rows {
+    fn row(self, index: usize) -> Out<u8> {
+        const HOST: u32 = 1;
+        let start = if self.memory_type == HOST {
+            self.host
+        } else {
+            self.device
+        };
+        start.at((self.y + index) * self.pitch + self.x)
+    }
+}
+
+/// Each row takes a place in the launch queue.
+#[unsafe(no_mangle)]
+extern "C" fn cuMemcpy2DAsync_v2(copy: In<Copy2D>, stream: usize) -> Status {
+    let Copy2D {
+        from,
+        to,
+        width,
+        height,
+    } = copy.get().ok_or(Error::INVALID_VALUE)?;
+    if height > 1 && width > from.pitch.min(to.pitch) {
+        return Err(Error::INVALID_VALUE);
+    }
+    (0..height).try_for_each(|index| {
+        cuMemcpyAsync(to.row(index), from.row(index).as_input(), width, stream)
+    })
 }
 
 fn fill<const N: usize>(address: u64, pattern: [u8; N], count: usize, stream: usize) -> Status {

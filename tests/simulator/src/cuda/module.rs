@@ -1,7 +1,7 @@
 //! Modules and kernels. Any image loads and has every name, but no kernel can run.
 
 use super::context::Context;
-use super::device::{SHARED_BYTES_PER_MULTIPROCESSOR, THREADS_PER_MULTIPROCESSOR};
+use super::device::{MULTIPROCESSORS, SHARED_BYTES_PER_MULTIPROCESSOR, THREADS_PER_MULTIPROCESSOR};
 use super::queue::Stream;
 use super::{Error, Status};
 use crate::ffi::{In, Out};
@@ -139,6 +139,24 @@ extern "C" fn cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
     _flags: u32,
 ) -> Status {
     cuOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, threads, shared_bytes)
+}
+
+/// Suggests the largest block allowed, and does not consult the callback.
+#[unsafe(no_mangle)]
+extern "C" fn cuOccupancyMaxPotentialBlockSizeWithFlags(
+    grid: Out<i32>,
+    block: Out<i32>,
+    function: usize,
+    _callback: usize,
+    shared_bytes: usize,
+    limit: i32,
+    _flags: u32,
+) -> Status {
+    let threads = if limit > 0 { limit.min(1024) } else { 1024 };
+    cuOccupancyMaxActiveBlocksPerMultiprocessor(grid, function, threads, shared_bytes)?;
+    grid.set(grid.as_input().to_vec(1)[0] * MULTIPROCESSORS);
+    block.set(threads);
+    Ok(())
 }
 
 fn launch(function: usize, stream: usize) -> Status {

@@ -89,12 +89,19 @@ extern "C" fn cuLaunchHostFunc(
         .map(drop)
 }
 
-fn word(call: &'static str, address: u64) -> Span {
+fn word(call: &'static str, address: u64, len: usize) -> Span {
     require!(
-        address.is_multiple_of(4),
+        address.is_multiple_of(len as u64),
         "{call}: {address:#x} is misaligned"
     );
-    Span::new(call, address, 4)
+    Span::new(call, address, len)
+}
+
+fn write_value<const N: usize>(stream: usize, address: u64, value: [u8; N]) -> Status {
+    let word = word("cuStreamWriteValue", address, N);
+    Stream::resolve(word.user, stream)
+        .enqueue(move || word.write(&value))
+        .map(drop)
 }
 
 #[unsafe(no_mangle)]
@@ -104,10 +111,17 @@ extern "C" fn cuStreamWriteValue32_v2(
     value: u32,
     _flags: u32,
 ) -> Status {
-    let word = word("cuStreamWriteValue32", address);
-    Stream::resolve(word.user, stream)
-        .enqueue(move || word.write(&value.to_ne_bytes()))
-        .map(drop)
+    write_value(stream, address, value.to_ne_bytes())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamWriteValue64_v2(
+    stream: usize,
+    address: u64,
+    value: u64,
+    _flags: u32,
+) -> Status {
+    write_value(stream, address, value.to_ne_bytes())
 }
 
 #[unsafe(no_mangle)]
@@ -117,7 +131,7 @@ extern "C" fn cuStreamWaitValue32_v2(
     value: u32,
     flags: u32,
 ) -> Status {
-    let word = word("cuStreamWaitValue32", address);
+    let word = word("cuStreamWaitValue32", address, 4);
     let is_met = move |found: u32| match flags & 3 {
         0 => found.wrapping_sub(value) as i32 >= 0,
         1 => found == value,
