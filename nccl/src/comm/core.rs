@@ -1,0 +1,223 @@
+//! The state behind a comm, and how its failure reaches callers.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::Duration;
+
+use cudarc::driver::{CudaContext, CudaStream};
+use nccl_host::{Cause, Channel, Failure};
+use nccl_sys::ncclResult_t;
+
+use super::handle::Stage;
+use super::{Handle, Inside, watchdog};
+use crate::background::{self, BRIEFLY};
+use crate::config::Settings;
+use crate::library::Refusal;
+use crate::poller::Backoff;
+use crate::quirks::Quirks;
+use crate::{Buffer, Error, Result};
+
+/// How long NCCL's word of a network error is held back, since the host channel can name the rank.
+const NAMING_GRACE: Duration = Duration::from_millis(250);
+
+/// What the comms that were split from one root have in common.
+#[derive(Default)]
+pub(super) struct Family {
+    /// The program has been handed a failure that all of them share.
+    pub collected: AtomicBool,
+    pub logged: AtomicBool,
+}
+
+/// Whether a failure ends only its own comm, not the whole family.
+pub(super) fn is_deliberate(failure: &Failure) -> bool {
+    matches!(failure.cause, Cause::Aborted | Cause::Revoked)
+}
+
+/// NCCL can shrink a revoked comm, but only while all its ranks live.
+pub(super) fn gentlest_end(failure: &Failure) -> Stage {
+    match failure.cause {
+        Cause::Revoked | Cause::TimedOut { .. } => Stage::Revoked,
+        _ => Stage::Freed,
+    }
+}
+
+pub(crate) struct Core {
+    pub rank: usize,
+    pub size: usize,
+    pub handle: Arc<Handle>,
+    pub channel: Arc<Channel>,
+    pub stream: Arc<CudaStream>,
+    pub quirks: Quirks,
+    /// The lowest major compute capability among the ranks' GPUs.
+    pub oldest_gpu: i32,
+    /// The zero that a barrier sums.
+    pub scratch: Buffer<u8>,
+    pub settings: Settings,
+    pub(super) family: Arc<Family>,
+    /// The program has been handed this comm's failure.
+    pub(super) collected: AtomicBool,
+}
+
+impl Core {
+    #[inline]
+    pub fn context(&self) -> &Arc<CudaContext> {
+        self.stream.context()
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.settings.options.timeout
+    }
+
+    pub fn uses_symmetric_kernels(&self) -> bool {
+        self.settings
+            .config
+            .symmetric_kernels
+            .unwrap_or(self.quirks.has_sound_symmetric_kernels())
+    }
+
+    /// Makes a kernel's report the comm's failure.
+    pub(super) fn heed_kernels(&self) {
+        if let Some(report) = self.handle.symmetric.kernel_error() {
+            self.channel.fail(Cause::Library(report));
+        }
+    }
+
+    /// The comm's failure, if it has one, for the caller to return to the program.
+    #[inline]
+    pub fn check(&self) -> Result<()> {
+        match self.channel.failure() {
+            None => Ok(()),
+            Some(failure) => Err(self.collect(failure)),
+        }
+    }
+
+    /// Notes that the program is being handed `failure`, so that stuck work may be released.
+    #[cold]
+    pub fn collect(&self, failure: Arc<Failure>) -> Error {
+        if !is_deliberate(&failure) {
+            self.family.collected.store(true, SeqCst);
+        }
+        if !self.collected.swap(true, SeqCst) {
+            watchdog::wake();
+        }
+        Error::Failed(failure)
+    }
+
+    /// Passes on a result that is on its way to the program.
+    pub fn collecting<T>(&self, result: Result<T>) -> Result<T> {
+        if result.is_err() {
+            let _ = self.check();
+        }
+        result
+    }
+
+    pub(super) fn is_collected(&self) -> bool {
+        self.collected.load(SeqCst) || self.family.collected.load(SeqCst)
+    }
+
+    /// Takes the comm's lock, unless it has failed.
+    #[inline]
+    pub fn enter(&self) -> Result<Inside<'_>> {
+        let inside = self.handle.enter();
+        self.check()?;
+        Ok(inside)
+    }
+
+    /// Fails the comm with an error of NCCL's or CUDA's, and gives what the program should be told.
+    #[cold]
+    pub fn fail_with(&self, error: Error) -> Error {
+        let error = fail_channel(&self.channel, error);
+        let _ = self.check();
+        error
+    }
+
+    #[cold]
+    pub fn refused(&self, refusal: Refusal) -> Error {
+        self.fail_with(refusal.explain(self.handle.nccl, Some(self.rank)).into())
+    }
+
+    /// Fails the comm on the program's own wish.
+    pub(super) fn give_up(self: &Arc<Self>, cause: Cause) {
+        let aborts = matches!(cause, Cause::Aborted);
+        let failure = self.channel.fail(cause);
+        if aborts {
+            self.release(Stage::Freed);
+        }
+        self.collect(failure);
+    }
+
+    /// Stops the stuck work of a comm that has failed.
+    pub(super) fn release(self: &Arc<Self>, goal: Stage) {
+        watchdog::abort_sharers_of(self);
+        let channel = self.channel.clone();
+        // A stopped kernel lets its peers' kernels finish with garbage, so they must know first.
+        self.handle
+            .interrupt(goal, move || channel.await_failure_known());
+    }
+
+    /// Runs a collective call that sets something up, on a thread that the caller can walk away
+    /// from. So `call` must own all that NCCL touches.
+    pub fn set_up<T: Send + 'static>(
+        self: &Arc<Self>,
+        what: &'static str,
+        call: impl FnOnce(&Inside<'_>) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T> {
+        self.check()?;
+        self.collecting(self.set_up_for(&self.channel, what, call))
+    }
+
+    /// Like `set_up`, for a call whose ranks are those of `members`.
+    pub(super) fn set_up_for<T: Send + 'static>(
+        self: &Arc<Self>,
+        members: &Channel,
+        what: &'static str,
+        call: impl FnOnce(&Inside<'_>) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T> {
+        let (handle, rank) = (self.handle.clone(), self.rank);
+        let answer = background::spawn("nccl-set-up", BRIEFLY, move || {
+            handle.set_up(|inside| {
+                call(inside).map_err(|refusal| refusal.explain(handle.nccl, Some(rank)))
+            })
+        });
+        let waited = Backoff::start();
+        let error = loop {
+            match answer.recv_timeout(Duration::from_millis(10)) {
+                Ok(Some(Ok(value))) => return Ok(value),
+                Ok(Some(Err(error))) => break fail_channel(members, error.into()),
+                Ok(None) | Err(RecvTimeoutError::Disconnected) => {
+                    break fail_channel(
+                        members,
+                        Error::invalid(what, "the comm ended before NCCL could be called"),
+                    );
+                }
+                Err(RecvTimeoutError::Timeout) => match members.failure() {
+                    Some(failure) => break Error::Failed(failure),
+                    None if waited.elapsed() > self.timeout() => {
+                        break Error::Failed(members.time_out(what));
+                    }
+                    None => {}
+                },
+            }
+        };
+        self.give_up(Cause::Aborted);
+        Err(error)
+    }
+}
+
+/// Tells the peers of this rank's error. Gives that error back, or the failure that caused it.
+pub(super) fn fail_channel(channel: &Channel, error: Error) -> Error {
+    let may_be_a_peer = matches!(&error, Error::Nccl(error)
+        if matches!(error.code, ncclResult_t::ncclRemoteError | ncclResult_t::ncclSystemError));
+    let waited = Backoff::start();
+    loop {
+        if let Some(earlier) = channel.failure() {
+            return Error::Failed(earlier);
+        }
+        if !may_be_a_peer || waited.elapsed() > NAMING_GRACE {
+            channel.fail(Cause::Library(error.to_string()));
+            return error;
+        }
+        waited.pause();
+    }
+}

@@ -1,0 +1,320 @@
+//! Making a comm from nothing.
+
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use cudarc::driver::{CudaContext, CudaStream};
+use nccl_host::{Channel, Placement, UniqueId};
+use nccl_sys::{Library, ncclResult_t, ncclUniqueId};
+
+use super::core::{Family, fail_channel};
+use super::handle::{Clique, Shared};
+use super::introduction::{Acquaintance, introduce};
+use super::{Comm, Core, Handle, Owner, watchdog};
+use crate::config::Settings;
+use crate::library::{self, call};
+use crate::quirks::Quirks;
+use crate::{Buffer, Config, Error, Result, cuda, environment, log};
+
+/// One root serving more ranks than this makes NCCL's bootstrap slow.
+const RANKS_PER_ROOT: usize = 128;
+
+impl Comm {
+    /// Joins the job that started this process: `nccl run`, Open MPI, MPICH, Slurm or torchrun. A
+    /// process that none of them started is a job of one rank.
+    ///
+    /// It picks a GPU by the rank's place on its host, and returns once all ranks have joined.
+    pub fn from_env() -> Result<Self> {
+        Self::from_env_with(&Config::new())
+    }
+
+    /// Like [`from_env`](Self::from_env), with settings.
+    pub fn from_env_with(config: &Config) -> Result<Self> {
+        let settings = prepare("from_env", config)?;
+        let placement = Placement::from_env()?;
+        let channel = Channel::from_placement(&placement, &settings.options)?;
+        Self::on_new_stream(channel, settings, |visible| placement.device(visible))
+    }
+
+    /// Joins the comm of `size` ranks that all pass the same `id`. An id serves one comm.
+    #[doc(
+        alias = "ncclCommInitRank",
+        alias = "ncclCommInitRankConfig",
+        alias = "ncclGetUniqueId"
+    )]
+    pub fn from_id(id: &UniqueId, rank: usize, size: usize, config: &Config) -> Result<Self> {
+        const CALL: &str = "from_id";
+        if rank >= size {
+            return Err(Error::Rank {
+                call: CALL,
+                argument: "rank",
+                size,
+                actual: rank,
+            });
+        }
+        let settings = prepare(CALL, config)?;
+        let channel = Channel::join(id, rank, size, &settings.options)?;
+        // A launcher's word comes first: this comm may hold only some of the host's ranks.
+        let launched = Placement::from_env()
+            .ok()
+            .filter(|placement| placement.size > 1);
+        let local_rank = (0..rank)
+            .filter(|&other| channel.host(other) == channel.host(rank))
+            .count();
+        Self::on_new_stream(channel, settings, |visible| {
+            launched.map_or(local_rank % visible, |placement| placement.device(visible))
+        })
+    }
+
+    /// One rank for each GPU that this process sees.
+    ///
+    /// Give each rank a thread, or drive them all from one thread inside a [`group`](crate::group).
+    #[doc(alias = "ncclCommInitAll")]
+    pub fn all_devices() -> Result<Vec<Self>> {
+        let contexts = (0..library::device_count()?)
+            .map(CudaContext::new)
+            .collect::<Result<Vec<_>, _>>()?;
+        Self::from_contexts(&contexts, &Config::new())
+    }
+
+    /// Like [`all_devices`](Self::all_devices), with one rank for each of your own contexts.
+    pub fn from_contexts(contexts: &[Arc<CudaContext>], config: &Config) -> Result<Vec<Self>> {
+        const CALL: &str = "from_contexts";
+        if contexts.is_empty() {
+            return Err(Error::invalid(
+                CALL,
+                "a comm needs at least one GPU, but none was given",
+            ));
+        }
+        let settings = prepare(CALL, config)?;
+        let streams = contexts
+            .iter()
+            .map(new_stream)
+            .collect::<Result<Vec<_>>>()?;
+        let channels = Channel::in_process(contexts.len(), &settings.options)?;
+        let ranks = std::thread::scope(|scope| {
+            let start = |(channel, stream)| {
+                let settings = settings.clone();
+                std::thread::Builder::new()
+                    .spawn_scoped(scope, move || init(Arc::new(channel), settings, stream))
+            };
+            let threads: Vec<_> = channels.into_iter().zip(streams).map(start).collect();
+            let finish = |thread: std::io::Result<std::thread::ScopedJoinHandle<'_, _>>| {
+                let thread = thread.map_err(|error| {
+                    Error::unsupported(CALL, format!("cannot start a thread: {error}"))
+                })?;
+                thread
+                    .join()
+                    .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            };
+            threads
+                .into_iter()
+                .map(finish)
+                .collect::<Vec<Result<Self>>>()
+        });
+        // The rank that went wrong has the cause; the others only heard of it.
+        match ranks
+            .iter()
+            .filter_map(|rank| rank.as_ref().err())
+            .min_by_key(|error| error.failure().is_some())
+        {
+            Some(cause) => Err(cause.clone()),
+            None => ranks.into_iter().collect(),
+        }
+    }
+
+    /// An unrelated comm of one rank, with this one's GPU and settings.
+    pub(crate) fn alone(&self) -> Result<Self> {
+        let config = self.core.settings.config.clone().name("probe");
+        Ok(Self::from_contexts(std::slice::from_ref(self.context()), &config)?.remove(0))
+    }
+
+    fn on_new_stream(
+        channel: Channel,
+        settings: Settings,
+        pick: impl FnOnce(usize) -> usize,
+    ) -> Result<Self> {
+        let context = match &settings.config.context {
+            Some(context) => Ok(context.clone()),
+            None => library::device_count()
+                .and_then(|visible| Ok(CudaContext::new(pick(visible.max(1)))?)),
+        };
+        let stream = context
+            .and_then(|context| new_stream(&context))
+            .map_err(|error| fail_channel(&channel, error))?;
+        init(Arc::new(channel), settings, stream)
+    }
+}
+
+/// Everything that can be refused before a peer is involved.
+pub(super) fn prepare(call: &'static str, config: &Config) -> Result<Settings> {
+    let settings = config.resolve(call, "world")?;
+    library::load()?;
+    Ok(settings)
+}
+
+pub(super) fn new_stream(context: &Arc<CudaContext>) -> Result<Arc<CudaStream>> {
+    cuda::require_primary("init", context)?;
+    Ok(context.new_stream()?)
+}
+
+/// Starts NCCL among the ranks of `channel`.
+pub(super) fn init(
+    channel: Arc<Channel>,
+    settings: Settings,
+    stream: Arc<CudaStream>,
+) -> Result<Comm> {
+    let nccl = library::load()?;
+    let begin = || {
+        let acquaintance = introduce(&channel, stream.context())?;
+        let ids = share_ids(nccl, &channel, settings.config.bootstrap_roots)?;
+        let lineage = Lineage {
+            family: Arc::default(),
+            sharing: None,
+        };
+        Ok((
+            ids,
+            assemble(channel.clone(), settings, stream, acquaintance, lineage)?,
+        ))
+    };
+    let (mut ids, comm) = begin().map_err(|error| fail_channel(&channel, error))?;
+
+    // The variable overrides the config. It would cost a thread per call and gain nothing, since
+    // every call here already has a deadline. NCCL has read its config files into the environment.
+    if environment::switch("NCCL_COMM_BLOCKING") == Some(false) {
+        log::warn("NCCL_COMM_BLOCKING=0 is overridden: these comms can be interrupted without it");
+        environment::set("NCCL_COMM_BLOCKING", "1");
+    }
+    let core = &comm.core;
+    let (slot, config) = (core.handle.slot.clone(), core.settings.raw);
+    let (rank, size) = (core.rank as c_int, core.size as c_int);
+    let started = core.set_up("init", move |_| {
+        let mut config = config.get();
+        // SAFETY: the closure owns the slot, the ids and the config; the config's strings are static.
+        unsafe {
+            match ids[..] {
+                [id] => call!(
+                    nccl,
+                    ncclCommInitRankConfig(slot.as_ptr(), size, id, rank, &mut config)
+                ),
+                _ => call!(
+                    nccl,
+                    ncclCommInitRankScalable(
+                        slot.as_ptr(),
+                        size,
+                        rank,
+                        ids.len() as c_int,
+                        ids.as_mut_ptr(),
+                        &mut config
+                    )
+                ),
+            }
+        }
+    });
+    match started {
+        Err(Error::Nccl(error)) if error.code == ncclResult_t::ncclInProgress => {
+            Err(Error::unsupported(
+                "init",
+                "NCCL has already read NCCL_COMM_BLOCKING=0 in this process; unset it",
+            ))
+        }
+        started => started.and_then(|()| verify(comm)),
+    }
+}
+
+/// Has a few ranks make NCCL's ids, and gives them to all.
+fn share_ids(nccl: &Library, channel: &Channel, roots: Option<usize>) -> Result<Vec<ncclUniqueId>> {
+    let (rank, size) = (channel.rank(), channel.size());
+    let roots = roots.unwrap_or(size.div_ceil(RANKS_PER_ROOT)).min(size);
+    let mut id = ncclUniqueId { internal: [0; _] };
+    let mut mine = Vec::new();
+    // Spreads exactly `roots` of them evenly, starting with rank 0.
+    if rank * roots % size < roots {
+        // SAFETY: NCCL writes the id before it returns.
+        unsafe { call!(nccl, ncclGetUniqueId(&mut id)) }
+            .map_err(|refusal| refusal.explain(nccl, Some(rank)))?;
+        mine.extend(id.internal.map(|byte| byte.to_ne_bytes()[0]));
+    }
+    let all = channel.all_gather("init", &mine)?;
+    let ids = all
+        .iter()
+        .filter_map(|bytes| bytes.as_slice().try_into().ok());
+    Ok(ids
+        .map(|bytes: [u8; _]| ncclUniqueId {
+            internal: bytes.map(|byte| byte as _),
+        })
+        .collect())
+}
+
+/// What a comm takes over from the one that it was made from.
+pub(super) struct Lineage {
+    pub family: Arc<Family>,
+    /// The parent, if they share resources.
+    pub sharing: Option<Comm>,
+}
+
+/// A comm that lacks only NCCL's handle.
+pub(super) fn assemble(
+    channel: Arc<Channel>,
+    settings: Settings,
+    stream: Arc<CudaStream>,
+    acquaintance: Acquaintance,
+    lineage: Lineage,
+) -> Result<Comm> {
+    let nccl = library::load()?;
+    let lends = settings.config.shares_with_split() || settings.config.shares_with_shrunk();
+    let shared = match &lineage.sharing {
+        Some(parent) => parent.core.handle.shared.clone(),
+        None => lends.then(Shared::default),
+    };
+    let clique = Clique::join(acquaintance.comm_id);
+    let core = Arc::new(Core {
+        rank: channel.rank(),
+        size: channel.size(),
+        scratch: Buffer::zeros(&stream, 1)?,
+        handle: Arc::new(Handle::new(
+            nccl,
+            stream.context(),
+            channel.rank(),
+            channel.recorder(),
+            clique,
+            shared,
+        )),
+        quirks: Quirks::of(nccl.version()),
+        oldest_gpu: acquaintance.oldest_gpu,
+        family: lineage.family,
+        collected: AtomicBool::new(false),
+        channel,
+        stream,
+        settings,
+    });
+    watchdog::watch(&core);
+    Ok(Comm {
+        owner: Arc::new(Owner::new(core.clone(), lineage.sharing)),
+        core,
+    })
+}
+
+/// Every length check rests on NCCL's seeing the comm as the host channel does.
+pub(super) fn verify(comm: Comm) -> Result<Comm> {
+    let nccl = comm.core.handle.nccl;
+    let [mut rank, mut size, mut device] = [-1; 3];
+    let inside = comm.core.enter()?;
+    // SAFETY: the comm is live and locked, and NCCL writes the numbers before it returns.
+    let asked = unsafe {
+        call!(nccl, ncclCommUserRank(inside.raw(), &mut rank))
+            .and(call!(nccl, ncclCommCount(inside.raw(), &mut size)))
+            .and(call!(nccl, ncclCommCuDevice(inside.raw(), &mut device)))
+    };
+    drop(inside);
+    asked.map_err(|refusal| comm.core.refused(refusal))?;
+    if [rank, size, device]
+        != [comm.rank(), comm.size(), comm.device()].map(|number| number as c_int)
+    {
+        let reason =
+            format!("expected {comm:?}, but NCCL made rank {rank} of {size} on GPU {device}");
+        return Err(comm.core.fail_with(Error::invalid("init", reason)));
+    }
+    Ok(comm)
+}

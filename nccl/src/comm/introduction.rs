@@ -1,0 +1,143 @@
+//! What ranks tell each other before NCCL starts, and the faults that this shows.
+
+use std::sync::LazyLock;
+
+use cudarc::driver::CudaContext;
+use nccl_host::Channel;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result, environment, library, log};
+
+/// Tells this process from all others, which a process id does not across containers.
+static PROCESS: LazyLock<u64> = LazyLock::new(random_id);
+
+/// A number that no other call, here or in another process, is likely to give.
+pub(super) fn random_id() -> u64 {
+    std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), std::process::id())
+}
+
+/// Gives every rank each rank's `mine`.
+#[track_caller]
+pub(crate) fn gather<T: Serialize + DeserializeOwned>(
+    channel: &Channel,
+    call: &'static str,
+    mine: &T,
+) -> Result<Vec<T>> {
+    let garbled = |error| {
+        Error::invalid(
+            call,
+            format!("the ranks run different builds of this crate: {error}"),
+        )
+    };
+    let all = channel.all_gather(call, &postcard::to_stdvec(mine).map_err(garbled)?)?;
+    all.iter()
+        .map(|bytes| postcard::from_bytes(bytes).map_err(garbled))
+        .collect()
+}
+
+/// Gives the same error on every rank unless all ranks' values are equal.
+pub(crate) fn require_equal<T: PartialEq + std::fmt::Display>(
+    call: &'static str,
+    what: &'static str,
+    values: impl IntoIterator<Item = T>,
+) -> Result<()> {
+    let mut values = values.into_iter().enumerate();
+    let Some((_, first)) = values.next() else {
+        return Ok(());
+    };
+    match values.find(|(_, other)| *other != first) {
+        None => Ok(()),
+        Some((rank, other)) => Err(Error::Unequal {
+            call,
+            what,
+            difference: format!("rank 0 has {first} and rank {rank} has {other}"),
+        }),
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Introduction {
+    nccl_version: String,
+    process: u64,
+    gpu: [u8; 16],
+    visible_gpus: usize,
+    compute_major: i32,
+    nonce: u64,
+}
+
+/// What all the ranks' introductions add up to.
+#[derive(Clone, Copy)]
+pub(super) struct Acquaintance {
+    pub comm_id: u64,
+    pub oldest_gpu: i32,
+}
+
+pub(super) fn introduce(channel: &Channel, context: &CudaContext) -> Result<Acquaintance> {
+    let mine = Introduction {
+        nccl_version: library::version()?.to_string(),
+        process: *PROCESS,
+        gpu: context.uuid()?.bytes.map(|byte| byte.to_ne_bytes()[0]),
+        visible_gpus: library::device_count()?,
+        compute_major: context.compute_capability()?.0,
+        nonce: random_id(),
+    };
+    let all = gather(channel, "init", &mine)?;
+    require_equal(
+        "init",
+        "the version of NCCL",
+        all.iter().map(|rank| &rank.nccl_version),
+    )?;
+    share_gpu_if_need_be(channel, &all)?;
+    let oldest_gpu = all
+        .iter()
+        .map(|rank| rank.compute_major)
+        .min()
+        .unwrap_or(mine.compute_major);
+    Ok(Acquaintance {
+        comm_id: all[0].nonce,
+        oldest_gpu,
+    })
+}
+
+/// NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+fn share_gpu_if_need_be(channel: &Channel, all: &[Introduction]) -> Result<()> {
+    let (rank, mine) = (channel.rank(), &all[channel.rank()]);
+    let Some(twin) = (0..all.len()).find(|&other| other != rank && all[other].gpu == mine.gpu)
+    else {
+        return Ok(());
+    };
+    let same_process = all[twin].process == mine.process;
+    if environment::switch("NCCL_MULTI_RANK_GPU_ENABLE") == Some(true)
+        || (!same_process && environment::get("NCCL_HOSTID").is_some())
+    {
+        return Ok(());
+    }
+    let neighbours = (0..all.len())
+        .filter(|&other| channel.host(other) == channel.host(rank))
+        .count();
+    if same_process || neighbours <= mine.visible_gpus {
+        let remedy = if same_process {
+            "ranks of one process can share a GPU only with NCCL 2.30 or later and NCCL_MULTI_RANK_GPU_ENABLE=1"
+        } else {
+            "give each rank a context on a GPU of its own"
+        };
+        return Err(Error::invalid(
+            "init",
+            format!(
+                "ranks {} and {} chose the same GPU; {remedy}",
+                rank.min(twin),
+                rank.max(twin)
+            ),
+        ));
+    }
+    if rank < twin {
+        log::warn(format_args!(
+            "{neighbours} ranks on {} see {} GPU(s), so they take turns: results are right, timings are not",
+            channel.host(rank),
+            mine.visible_gpus,
+        ));
+    }
+    environment::set("NCCL_HOSTID", &format!("nccl-rs-{:016x}", mine.process));
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! What a comm has launched and no wait has yet seen finish.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaEvent, CudaStream};
+use nccl_host::Recorder;
+
+use crate::{Result, cuda};
+
+/// Beyond this many streams, the oldest is let go and an event stands in for it.
+const KEPT_STREAMS: usize = 16;
+
+pub(crate) struct Queue {
+    pub recorder: Recorder,
+    /// Counts launches, so that a wait can tell whether more came while it waited.
+    launches: u64,
+    /// The most recently used is last. A wait records events on them, so that a launch need not.
+    streams: Vec<Arc<CudaStream>>,
+    events: VecDeque<Arc<CudaEvent>>,
+}
+
+/// The end of a comm's work at some moment.
+pub(super) struct Tail {
+    pub events: Vec<Arc<CudaEvent>>,
+    pub launches: u64,
+}
+
+impl Queue {
+    pub(super) fn new(recorder: Recorder) -> Self {
+        Self {
+            recorder,
+            launches: 0,
+            streams: Vec::new(),
+            events: VecDeque::new(),
+        }
+    }
+
+    /// Notes that work has just been queued on `stream`.
+    #[inline]
+    pub fn launched_on(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
+        self.launches += 1;
+        if self
+            .streams
+            .last()
+            .is_some_and(|last| Arc::ptr_eq(last, stream))
+        {
+            return Ok(());
+        }
+        self.switch_to(stream)
+    }
+
+    fn switch_to(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
+        // The thread that waits may not be this one, and could not reach this stream.
+        if cuda::is_per_thread(stream) {
+            return self.stand_in_for(stream);
+        }
+        self.streams
+            .retain(|known| known.cu_stream() != stream.cu_stream());
+        self.streams.push(stream.clone());
+        if self.streams.len() > KEPT_STREAMS && cuda::prepare("launch", &self.streams[0]).is_ok() {
+            let oldest = self.streams.remove(0);
+            self.stand_in_for(&oldest)?;
+        }
+        Ok(())
+    }
+
+    fn stand_in_for(&mut self, stream: &CudaStream) -> Result<()> {
+        while self
+            .events
+            .front()
+            .is_some_and(|oldest| cuda::is_complete(oldest) == Ok(true))
+        {
+            self.events.pop_front();
+        }
+        self.events.push_back(Arc::new(cuda::tail_of(stream)?));
+        Ok(())
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        self.streams.is_empty() && self.events.is_empty()
+    }
+
+    /// The end of all the work, and of whatever is on `also`.
+    pub(super) fn tail(&self, call: &'static str, also: Option<&Arc<CudaStream>>) -> Result<Tail> {
+        let also = also.filter(|also| {
+            self.streams
+                .iter()
+                .all(|known| known.cu_stream() != also.cu_stream())
+        });
+        let mut events: Vec<_> = self.events.iter().cloned().collect();
+        for stream in self.streams.iter().chain(also) {
+            cuda::prepare(call, stream)?;
+            events.push(Arc::new(cuda::tail_of(stream)?));
+        }
+        Ok(Tail {
+            events,
+            launches: self.launches,
+        })
+    }
+
+    /// Forgets the work, if the tail that had `launches` covered all of it.
+    pub(super) fn settle(&mut self, launches: u64) {
+        if self.launches == launches {
+            self.streams.clear();
+            self.events.clear();
+        }
+    }
+}

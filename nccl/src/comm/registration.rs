@@ -1,0 +1,85 @@
+//! Buffers that are registered with a comm.
+
+use std::ffi::c_void;
+use std::sync::{Arc, Weak};
+
+use nccl_host::Place;
+
+use super::handle::Clique;
+use super::{Comm, Core, Handle};
+use crate::library::call;
+use crate::memory::Tie;
+use crate::{Result, cuda};
+
+struct Registration {
+    comm: Comm,
+    /// NCCL's handle. Null where NCCL chose not to register, which it takes back all the same.
+    token: usize,
+}
+
+impl Comm {
+    /// Registers memory that stays allocated until the tie has let go.
+    pub(crate) fn register_memory(&self, address: u64, bytes: usize) -> Result<Box<dyn Tie>> {
+        let nccl = self.core.handle.nccl;
+        let mut token = std::ptr::null_mut();
+        if bytes > 0 {
+            cuda::bind(self.context())?;
+            let inside = self.core.enter()?;
+            // SAFETY: the comm is live and locked, and NCCL writes the handle before it returns.
+            let registered = unsafe {
+                call!(
+                    nccl,
+                    ncclCommRegister(inside.raw(), address as _, bytes, &mut token)
+                )
+            };
+            drop(inside);
+            registered.map_err(|refusal| self.core.refused(refusal))?;
+        }
+        Ok(Box::new(Registration {
+            comm: self.share(),
+            token: token as usize,
+        }))
+    }
+}
+
+impl Tie for Registration {
+    fn place(&self, core: &Core, _address: u64) -> Option<Place> {
+        std::ptr::eq(&*self.comm.core, core).then_some(Place::Registered)
+    }
+
+    fn retire(self: Box<Self>, _idle: bool) -> Box<dyn FnMut() -> bool + Send> {
+        let (handle, token) = (self.comm.core.handle.clone(), self.token);
+        let channel = Arc::downgrade(&self.comm.core.channel);
+        Box::new(move || {
+            // After a failure a peer in this process may still be writing, whatever our kernel did.
+            let healthy = channel
+                .upgrade()
+                .is_some_and(|channel| channel.failure().is_none());
+            let deregister = |raw| {
+                // SAFETY: the comm is live and locked, and the work on the memory has finished.
+                unsafe { call!(handle.nccl, ncclCommDeregister(raw, token as *mut c_void)) }.is_ok()
+            };
+            handle.clique.strong_count() == 0
+                || (healthy && handle.try_with_live(deregister) == Some(true))
+        })
+    }
+}
+
+/// Holds memory that NCCL may have taken hold of before it failed.
+struct UntilFreed(Weak<Clique>);
+
+impl Handle {
+    pub(crate) fn tie_until_freed(&self) -> Box<dyn Tie> {
+        Box::new(UntilFreed(self.clique.clone()))
+    }
+}
+
+impl Tie for UntilFreed {
+    fn place(&self, _core: &Core, _address: u64) -> Option<Place> {
+        None
+    }
+
+    fn retire(self: Box<Self>, _idle: bool) -> Box<dyn FnMut() -> bool + Send> {
+        Box::new(move || self.0.strong_count() == 0)
+    }
+}

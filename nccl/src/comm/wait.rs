@@ -1,0 +1,146 @@
+//! Waiting for a comm's work, in a way that ends and never passes garbage off as success.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaEvent, CudaStream, result};
+use nccl_host::Mark;
+
+use super::{Comm, Core, OnStream};
+use crate::memory::{Usage, byte_size};
+use crate::poller::Backoff;
+use crate::{Element, Error, Result, Source, cuda};
+
+/// Work whose success is not yet known: its events, and the calls that the peers must have matched.
+pub(super) struct Pending {
+    events: Vec<Arc<CudaEvent>>,
+    mark: Mark,
+}
+
+impl Core {
+    /// Starts the comparison with the peers, so that it overlaps the GPU's work.
+    pub(super) fn pending(&self, events: Vec<Arc<CudaEvent>>, mark: Mark) -> Pending {
+        self.channel.request(&mark);
+        Pending { events, mark }
+    }
+
+    /// Whether the work has succeeded. A failure is returned, but not yet counted as collected.
+    pub(super) fn poll(&self, pending: &Pending) -> Result<bool> {
+        let mut done = true;
+        for event in &pending.events {
+            done = done
+                && cuda::is_complete(event)
+                    .map_err(|error| super::core::fail_channel(&self.channel, error.into()))?;
+        }
+        let done = done && self.channel.confirmed(&pending.mark);
+        self.heed_kernels();
+        // Last, because stopped work looks like finished work.
+        match self.channel.failure() {
+            Some(failure) => Err(Error::Failed(failure)),
+            None => Ok(done),
+        }
+    }
+
+    fn finish(&self, call: &'static str, pending: &Pending) -> Result<()> {
+        let waited = Backoff::start();
+        while !self.poll(pending)? {
+            if waited.elapsed() > self.timeout() {
+                return Err(Error::Failed(self.channel.time_out(call)));
+            }
+            waited.pause();
+        }
+        Ok(())
+    }
+
+    /// Waits until the peers have made calls that match all of this rank's up to `mark`.
+    pub(crate) fn await_agreement(&self, call: &'static str, mark: Mark) -> Result<()> {
+        self.collecting(self.finish(call, &self.pending(Vec::new(), mark)))
+    }
+
+    /// Waits for all the comm's work, and for whatever is on `also`. Like `poll`, it collects no failure.
+    pub(crate) fn drain(&self, call: &'static str, also: Option<&Arc<CudaStream>>) -> Result<()> {
+        let (tail, mark) = {
+            let inside = self.handle.enter();
+            (inside.tail(call, also)?, inside.recorder.mark())
+        };
+        self.finish(call, &self.pending(tail.events, mark))?;
+        self.handle.enter().settle(tail.launches);
+        Ok(())
+    }
+}
+
+impl Comm {
+    /// Waits for the comm's stream, and for the comm's work on every other stream.
+    ///
+    /// `Ok` means that the work has finished, that every peer made matching calls and that none
+    /// failed. cudarc's own waits know nothing of peers: they hang when one fails.
+    pub fn wait(&self) -> Result<()> {
+        self.core.check()?;
+        self.core
+            .collecting(self.core.drain("wait", Some(self.stream_ref())))
+    }
+
+    /// Returns once all ranks have called it and their streams have come this far.
+    #[track_caller]
+    pub fn barrier(&self) -> Result<()> {
+        OnStream::from(self).barrier()
+    }
+
+    /// Copies a buffer to the host. Unlike cudarc's copies, it returns the comm's failure where they
+    /// would hang or give garbage.
+    pub fn download<T: Element>(&self, buffer: &impl Source<Element = T>) -> Result<Vec<T>> {
+        OnStream::from(self).download(buffer)
+    }
+}
+
+impl OnStream<'_> {
+    /// Like [`Comm::wait`], but only for what is on this stream.
+    pub fn wait(&self) -> Result<()> {
+        let core = &self.comm.core;
+        core.collecting(core.finish("wait", &self.pending("wait")?))
+    }
+
+    /// Like [`Comm::barrier`], on this stream.
+    #[track_caller]
+    pub fn barrier(&self) -> Result<()> {
+        self.stream_barrier()?;
+        self.wait()
+    }
+
+    /// Like [`Comm::download`], on this stream.
+    pub fn download<T: Element>(&self, buffer: &impl Source<Element = T>) -> Result<Vec<T>> {
+        const CALL: &str = "download";
+        let len = buffer.nccl_shape().len;
+        byte_size(CALL, "buffer", len, size_of::<T>())?;
+        let lease = buffer.nccl_read(Usage::new(CALL, &self.comm.core, self.stream)?, "buffer")?;
+        // The copy blocks without a bound, so nothing that can get stuck may be ahead of it.
+        self.wait()?;
+        // SAFETY: every bit pattern is an element.
+        let mut values = vec![unsafe { std::mem::zeroed::<T>() }; len];
+        if len > 0 {
+            // SAFETY: the lease covers `len` elements, and a copy to pageable memory has finished
+            // when it returns.
+            unsafe {
+                result::memcpy_dtoh_async(&mut values, lease.address, self.stream.cu_stream())
+            }?;
+        }
+        self.comm.check()?;
+        Ok(values)
+    }
+
+    /// All that is on this stream now.
+    pub(super) fn pending(&self, call: &'static str) -> Result<Pending> {
+        let core = &self.comm.core;
+        Usage::new(call, core, self.stream)?;
+        let inside = core.enter()?;
+        Ok(core.pending(
+            vec![Arc::new(cuda::tail_of(self.stream)?)],
+            inside.recorder.mark(),
+        ))
+    }
+}
+
+impl Pending {
+    pub(super) fn events(&self) -> &[Arc<CudaEvent>] {
+        &self.events
+    }
+}

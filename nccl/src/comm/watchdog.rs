@@ -1,0 +1,203 @@
+//! The thread that notices what no caller can, and releases stuck work once that is safe.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock, Weak};
+use std::thread::Thread;
+use std::time::{Duration, Instant};
+
+use nccl_host::{Cause, Failure};
+use parking_lot::Mutex;
+
+use super::core::{Family, fail_channel, gentlest_end, is_deliberate};
+use super::handle::Stage;
+use super::{Core, Handle};
+use crate::{background, log};
+
+const TICK: Duration = Duration::from_millis(100);
+
+struct Watched {
+    core: Weak<Core>,
+    /// The visit to NCCL that was under way at the last look, and when it was first seen.
+    visit: Mutex<Option<(u64, Instant)>>,
+    failed_at: OnceLock<Instant>,
+}
+
+/// A comm that was dropped with stuck work and a failure that the program never saw.
+struct Orphan {
+    handle: Arc<Handle>,
+    family: Arc<Family>,
+    failure: Arc<Failure>,
+    deadline: Instant,
+}
+
+static WATCHED: Mutex<Vec<Arc<Watched>>> = Mutex::new(Vec::new());
+static ORPHANS: Mutex<Vec<Orphan>> = Mutex::new(Vec::new());
+static THREAD: OnceLock<Option<Thread>> = OnceLock::new();
+
+pub(super) fn watch(core: &Arc<Core>) {
+    let watched = Watched {
+        core: Arc::downgrade(core),
+        visit: Mutex::new(None),
+        failed_at: OnceLock::new(),
+    };
+    WATCHED.lock().push(Arc::new(watched));
+    THREAD.get_or_init(|| {
+        background::guard_exit();
+        // SAFETY: the handler touches only statics, and does not unwind.
+        unsafe { libc::atexit(release_at_exit) };
+        background::start_thread("nccl-watchdog", run)
+    });
+
+    let (family, rank) = (core.family.clone(), core.rank);
+    core.channel.on_failure(Box::new(move |failure| {
+        let is_news = if is_deliberate(failure) {
+            !failure.ranks().contains(&rank)
+        } else {
+            !family.logged.swap(true, SeqCst)
+        };
+        if is_news {
+            log::warn(format_args!("rank {rank}: {failure}"));
+        }
+        wake();
+    }));
+    wake();
+}
+
+pub(super) fn wake() {
+    if let Some(Some(thread)) = THREAD.get() {
+        thread.unpark();
+    }
+}
+
+pub(super) fn adopt(core: &Core, failure: Arc<Failure>) {
+    let deadline = Instant::now() + core.timeout();
+    ORPHANS.lock().push(Orphan {
+        handle: core.handle.clone(),
+        family: core.family.clone(),
+        failure,
+        deadline,
+    });
+    wake();
+}
+
+/// Comms that share resources share NCCL's abort flag, so they must fail before it goes up.
+pub(super) fn abort_sharers_of(core: &Core) {
+    let Some(shared) = &core.handle.shared else {
+        return;
+    };
+    for other in snapshot()
+        .iter()
+        .filter_map(|watched| watched.core.upgrade())
+    {
+        if other
+            .handle
+            .shared
+            .as_ref()
+            .is_some_and(|theirs| Arc::ptr_eq(theirs, shared))
+        {
+            other.channel.fail(Cause::Aborted);
+        }
+    }
+}
+
+fn snapshot() -> Vec<Arc<Watched>> {
+    let mut all = WATCHED.lock();
+    all.retain(|watched| watched.core.strong_count() > 0);
+    all.clone()
+}
+
+fn run() {
+    loop {
+        let all = snapshot();
+        for watched in &all {
+            let Some(core) = watched.core.upgrade() else {
+                continue;
+            };
+            match core.channel.failure() {
+                None => watched.look_for_failure(&core),
+                Some(failure) => watched.act_on(&core, &failure),
+            }
+        }
+        ORPHANS.lock().retain(Orphan::is_still_stuck);
+        if all.is_empty() && ORPHANS.lock().is_empty() {
+            std::thread::park();
+        } else {
+            std::thread::park_timeout(TICK);
+        }
+    }
+}
+
+impl Watched {
+    fn look_for_failure(&self, core: &Core) {
+        if core.handle.goal() != Stage::Live {
+            return;
+        }
+        core.heed_kernels();
+        if let Some(refusal) = core.handle.async_error() {
+            fail_channel(
+                &core.channel,
+                refusal.explain(core.handle.nccl, Some(core.rank)).into(),
+            );
+            return;
+        }
+        let mut seen = self.visit.lock();
+        match (core.handle.visit(), *seen) {
+            (Some(visit), Some((same, since))) if visit == same => {
+                if since.elapsed() > core.timeout() {
+                    core.channel.time_out("a call into NCCL");
+                }
+            }
+            (visit, _) => *seen = visit.map(|visit| (visit, Instant::now())),
+        }
+    }
+
+    fn act_on(&self, core: &Arc<Core>, failure: &Failure) {
+        if core.handle.goal() != Stage::Live {
+            return;
+        }
+        // A thread that is inside will return the failure as soon as it is freed.
+        if core.is_collected() || core.handle.visit().is_some() || core.handle.is_settled() {
+            core.release(gentlest_end(failure));
+        } else if self.failed_at.get_or_init(Instant::now).elapsed() > core.timeout()
+            && !core.settings.config.stays_alive
+        {
+            end_process(failure);
+        }
+    }
+}
+
+impl Orphan {
+    fn is_still_stuck(&self) -> bool {
+        if self.family.collected.load(SeqCst) {
+            self.handle.interrupt(Stage::Freed, || ());
+            return false;
+        }
+        if Instant::now() > self.deadline {
+            end_process(&self.failure);
+        }
+        true
+    }
+}
+
+fn end_process(failure: &Failure) -> ! {
+    log::to_stderr(format_args!(
+        "ending the process, because no call has returned this failure: {failure}"
+    ));
+    // SAFETY: it takes no pointers. `exit` would run CUDA's teardown, which waits for stuck kernels.
+    unsafe { libc::_exit(1) }
+}
+
+/// Nothing will read the results now, and CUDA's teardown must not find kernels that never end.
+extern "C" fn release_at_exit() {
+    for core in snapshot()
+        .iter()
+        .filter_map(|watched| watched.core.upgrade())
+    {
+        if core.channel.failure().is_some() {
+            core.release(Stage::Freed);
+        }
+    }
+    for orphan in ORPHANS.lock().drain(..) {
+        orphan.handle.interrupt(Stage::Freed, || ());
+    }
+}

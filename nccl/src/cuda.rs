@@ -1,0 +1,153 @@
+//! The few driver calls that this crate makes itself.
+//!
+//! cudarc's own wrappers bind the context on every call and skip their work when an unrelated error
+//! is pending in it. Ordering must be neither slow nor skipped.
+
+use std::sync::Arc;
+
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result, sys};
+
+use crate::{Error, Result};
+
+/// Makes `context` current on this thread.
+#[inline]
+pub(crate) fn bind(context: &CudaContext) -> Result<(), DriverError> {
+    if result::ctx::get_current()? != Some(context.cu_ctx()) {
+        // SAFETY: the borrow keeps the context alive.
+        unsafe { result::ctx::set_current(context.cu_ctx()) }?;
+    }
+    Ok(())
+}
+
+/// Whether this handle means a different stream on each thread.
+#[inline]
+pub(crate) fn is_per_thread(stream: &CudaStream) -> bool {
+    stream.cu_stream() as usize == 2
+}
+
+/// Whether work queued on `stream` would go into a graph. Its context must be current.
+#[inline]
+pub(crate) fn is_capturing(stream: &CudaStream) -> Result<bool, DriverError> {
+    let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    // SAFETY: the borrow keeps the stream alive.
+    match unsafe { sys::cuStreamIsCapturing(stream.cu_stream(), &mut status) } {
+        sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(true),
+        code => code
+            .result()
+            .map(|()| status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE),
+    }
+}
+
+/// Binds the stream's context, and refuses a stream that is being captured.
+#[inline]
+pub(crate) fn prepare(call: &'static str, stream: &CudaStream) -> Result<()> {
+    bind(stream.context())?;
+    if is_capturing(stream)? {
+        return Err(Error::Capturing { call });
+    }
+    Ok(())
+}
+
+/// Records `event` on `stream`, whose context must be current.
+#[inline]
+pub(crate) fn record(event: &CudaEvent, stream: &CudaStream) -> Result<(), DriverError> {
+    // SAFETY: the borrows keep both alive.
+    unsafe { result::event::record(event.cu_event(), stream.cu_stream()) }
+}
+
+/// Makes `stream`, whose context must be current, wait for `event`.
+#[inline]
+pub(crate) fn wait(stream: &CudaStream, event: &CudaEvent) -> Result<(), DriverError> {
+    let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
+    // SAFETY: the borrows keep both alive.
+    unsafe { result::stream::wait_event(stream.cu_stream(), event.cu_event(), flags) }
+}
+
+/// An event that completes with everything queued on `stream` so far.
+pub(crate) fn tail_of(stream: &CudaStream) -> Result<CudaEvent, DriverError> {
+    let event = stream.context().new_event(None)?;
+    record(&event, stream)?;
+    Ok(event)
+}
+
+/// Whether the work before `event` has finished.
+pub(crate) fn is_complete(event: &CudaEvent) -> Result<bool, DriverError> {
+    let _polling = Polling::begin();
+    // SAFETY: the borrow keeps the event alive.
+    readiness(unsafe { sys::cuEventQuery(event.cu_event()) })
+}
+
+/// Whether `stream`, whose context must be current, has nothing left to do.
+pub(crate) fn is_idle(stream: &CudaStream) -> Result<bool, DriverError> {
+    let _polling = Polling::begin();
+    // SAFETY: the borrow keeps the stream alive.
+    readiness(unsafe { sys::cuStreamQuery(stream.cu_stream()) })
+}
+
+fn readiness(code: sys::CUresult) -> Result<bool, DriverError> {
+    match code {
+        sys::CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        code => code.result().map(|()| true),
+    }
+}
+
+/// While one lives, this thread's queries and frees do not spoil a capture on some other stream.
+pub(crate) struct Polling(sys::CUstreamCaptureMode);
+
+impl Polling {
+    pub fn begin() -> Self {
+        let mut guard = Self(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        guard.swap();
+        guard
+    }
+
+    fn swap(&mut self) {
+        // SAFETY: the pointer is to a valid mode, which is the only way for the call to fail.
+        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.0) };
+    }
+}
+
+impl Drop for Polling {
+    fn drop(&mut self) {
+        self.swap();
+    }
+}
+
+/// Refuses a stream or buffer whose context is not `expected`.
+#[inline]
+pub(crate) fn require_context(
+    call: &'static str,
+    argument: &'static str,
+    expected: &CudaContext,
+    actual: &CudaContext,
+) -> Result<()> {
+    if expected.cu_ctx() == actual.cu_ctx() {
+        return Ok(());
+    }
+    Err(match (expected.ordinal(), actual.ordinal()) {
+        (expected, actual) if expected != actual => Error::Device {
+            call,
+            argument,
+            expected,
+            actual,
+        },
+        (device, _) => Error::Context {
+            call,
+            argument,
+            device,
+        },
+    })
+}
+
+/// NCCL works through the CUDA runtime, which switches to a GPU's primary context as it pleases.
+pub(crate) fn require_primary(call: &'static str, context: &Arc<CudaContext>) -> Result<()> {
+    if context.is_primary() {
+        return Ok(());
+    }
+    require_context(
+        call,
+        "context",
+        &*CudaContext::new(context.ordinal())?,
+        context,
+    )
+}

@@ -1,0 +1,189 @@
+//! The shape of each collective: which buffers it has, and how long they must be.
+
+use super::operation::Operation;
+use crate::memory::{Readable, Writable};
+use crate::{Error, Reduction, Result};
+
+/// Which of an in-place collective's two addresses is that of this rank's own part.
+#[derive(Clone, Copy)]
+pub(super) enum OwnPart {
+    Sent,
+    Received,
+}
+
+impl<'a> Operation<'a> {
+    /// The length of a buffer that holds `count` elements of every rank.
+    #[inline]
+    fn times_size(&self, argument: &'static str) -> Result<usize> {
+        let (count, size) = (self.count, self.usage.core.size);
+        let bytes = (count as u128 * size as u128).saturating_mul(self.dtype.size() as u128);
+        count.checked_mul(size).ok_or(Error::Overflow {
+            call: self.usage.call,
+            argument,
+            bytes,
+        })
+    }
+
+    #[inline]
+    fn per_rank(&self, argument: &'static str, len: usize) -> Result<usize> {
+        let multiple = self.usage.core.size;
+        if !len.is_multiple_of(multiple) {
+            return Err(Error::Indivisible {
+                call: self.usage.call,
+                argument,
+                multiple,
+                actual: len,
+            });
+        }
+        Ok(len / multiple)
+    }
+
+    /// Whether this rank's call needs the buffer that only the root uses. With registered memory all
+    /// do: NCCL picks its path, and finds the root's buffer, by the addresses that each rank passes.
+    #[inline]
+    fn needs_roots_buffer(&self) -> bool {
+        self.peer == self.usage.core.rank || self.is_exposed()
+    }
+
+    /// A send and a receive buffer of one length.
+    #[inline]
+    pub fn elementwise(
+        &mut self,
+        send: &'a impl Readable,
+        recv: &'a mut impl Writable,
+    ) -> Result<()> {
+        self.count = self.typed_as(send);
+        self.reads("send", send, self.count)?;
+        self.writes("recv", recv, self.count)
+    }
+
+    #[inline]
+    pub fn in_place(&mut self, buffer: &'a mut impl Writable) -> Result<()> {
+        self.count = self.typed_as(buffer);
+        self.writes("buffer", buffer, self.count)?;
+        (self.send.address, self.send.lease.place) = (self.recv.address, self.recv.lease.place);
+        Ok(())
+    }
+
+    /// One buffer that holds an equal part for each rank.
+    #[inline]
+    pub fn in_place_parts(&mut self, buffer: &'a mut impl Writable, own: OwnPart) -> Result<()> {
+        self.in_place(buffer)?;
+        self.count = self.per_rank("buffer", self.count)?;
+        self.skip_to(own, self.usage.core.rank * self.count);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn skip_to(&mut self, own: OwnPart, elements: usize) {
+        let operand = match own {
+            OwnPart::Sent => &mut self.send,
+            OwnPart::Received => &mut self.recv,
+        };
+        operand.address += (elements * self.dtype.size()) as u64;
+    }
+
+    #[inline]
+    pub fn broadcast(
+        &mut self,
+        send: &'a impl Readable,
+        recv: &'a mut impl Writable,
+        root: usize,
+    ) -> Result<()> {
+        self.with_peer("root", root)?;
+        self.count = self.typed_as(recv);
+        self.writes("recv", recv, self.count)?;
+        self.send.address = self.recv.address;
+        if self.needs_roots_buffer() {
+            self.reads("send", send, self.count)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn reduce(
+        &mut self,
+        send: &'a impl Readable,
+        recv: &'a mut impl Writable,
+        op: Reduction<'a>,
+        root: usize,
+    ) -> Result<()> {
+        self.with_peer("root", root)?;
+        self.count = self.typed_as(send);
+        self.reads("send", send, self.count)?;
+        self.recv.address = self.send.address;
+        if self.needs_roots_buffer() {
+            self.writes("recv", recv, self.count)?;
+        }
+        self.reduces(op)
+    }
+
+    /// An all-gather, or with a root a gather.
+    #[inline]
+    pub fn gather(
+        &mut self,
+        send: &'a impl Readable,
+        recv: &'a mut impl Writable,
+        root: Option<usize>,
+    ) -> Result<()> {
+        self.with_peer("root", root.unwrap_or(0))?;
+        self.count = self.typed_as(send);
+        self.reads("send", send, self.count)?;
+        self.recv.address = self.send.address;
+        if root.is_none() || self.needs_roots_buffer() {
+            self.writes("recv", recv, self.times_size("recv")?)?;
+        }
+        Ok(())
+    }
+
+    /// The buffers of a reduce-scatter, or with a root a scatter.
+    #[inline]
+    pub fn scatter(
+        &mut self,
+        send: &'a impl Readable,
+        recv: &'a mut impl Writable,
+        root: Option<usize>,
+    ) -> Result<()> {
+        self.with_peer("root", root.unwrap_or(0))?;
+        self.count = self.typed_as(recv);
+        self.writes("recv", recv, self.count)?;
+        self.send.address = self.recv.address;
+        if root.is_none() || self.needs_roots_buffer() {
+            self.reads("send", send, self.times_size("send")?)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn all_to_all(
+        &mut self,
+        send: &'a impl Readable,
+        recv: &'a mut impl Writable,
+    ) -> Result<()> {
+        self.elementwise(send, recv)?;
+        self.count = self.per_rank("send", self.count)?;
+        Ok(())
+    }
+
+    #[inline]
+    pub fn send_to(&mut self, buffer: &'a impl Readable, peer: usize) -> Result<()> {
+        self.with_peer("peer", peer)?;
+        self.count = self.typed_as(buffer);
+        self.reads("buffer", buffer, self.count)
+    }
+
+    #[inline]
+    pub fn recv_from(&mut self, buffer: &'a mut impl Writable, peer: usize) -> Result<()> {
+        self.with_peer("peer", peer)?;
+        self.count = self.typed_as(buffer);
+        self.writes("buffer", buffer, self.count)
+    }
+
+    /// Sums a zero in place. Since that changes nothing, it counts as a read, which many may share.
+    pub fn barrier(&mut self) -> Result<()> {
+        self.count = 1;
+        self.reads("scratch", &self.usage.core.scratch, 1)?;
+        self.recv.address = self.send.address;
+        self.reduces(crate::Op::Sum.into())
+    }
+}

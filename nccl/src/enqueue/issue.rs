@@ -1,0 +1,222 @@
+//! The C calls that each operation turns into.
+
+use std::ffi::{c_int, c_void};
+
+use nccl_host::CallKind;
+use nccl_sys::{ncclComm_t, ncclRedOp_t, ncclScalarResidence_t};
+
+use super::operation::Operation;
+use crate::Op;
+use crate::library::{Refusal, call};
+
+/// The arguments of one C call.
+#[derive(Clone, Copy)]
+struct Piece {
+    kind: CallKind,
+    send: u64,
+    recv: u64,
+    count: usize,
+    peer: usize,
+}
+
+impl Operation<'_> {
+    /// Whether it is several C calls, which must stand in one group.
+    #[inline]
+    pub fn is_composite(&self) -> bool {
+        !self.counts.is_empty()
+    }
+
+    /// # Safety
+    ///
+    /// `comm` is the operation's, live and locked, and its context is current.
+    #[inline]
+    pub unsafe fn issue(&self, comm: ncclComm_t) -> Result<(), Refusal> {
+        let op = match self.op {
+            // SAFETY: the caller's promise.
+            Some(Op::PreMulSum(scalar)) => return unsafe { self.issue_scaled(comm, scalar.bits) },
+            // The same, and it avoids NCCL's one-rank scaling kernel: see `quirks`.
+            Some(Op::Avg) if self.usage.core.size == 1 => Op::Sum,
+            op => op.unwrap_or(Op::Sum),
+        };
+        // SAFETY: the caller's promise; every piece lies within the leased buffers.
+        self.for_each_piece(|piece| unsafe { self.issue_piece(comm, piece, op.raw()) })
+    }
+
+    /// # Safety
+    ///
+    /// As for `issue`.
+    unsafe fn issue_scaled(&self, comm: ncclComm_t, mut bits: u64) -> Result<(), Refusal> {
+        let core = self.usage.core;
+        let nccl = core.handle.nccl;
+        let (scalar, residence) = match &self.scale {
+            Some(scale) => (
+                scale.address as *mut c_void,
+                ncclScalarResidence_t::ncclScalarDevice,
+            ),
+            None => (
+                (&raw mut bits).cast(),
+                ncclScalarResidence_t::ncclScalarHostImmediate,
+            ),
+        };
+        let mut op = ncclRedOp_t::ncclSum;
+        // SAFETY: the caller's promise. A host scalar is copied at once; one on the device is leased.
+        unsafe {
+            call!(
+                nccl,
+                ncclRedOpCreatePreMulSum(&mut op, scalar, self.dtype.raw(), residence, comm)
+            )
+        }?;
+        let issued = self.for_each_piece(|piece| {
+            let head = if core.size == 1 {
+                core.quirks.scaled_by_one_rank(piece.count, self.dtype)
+            } else {
+                piece.count
+            };
+            let skipped = (head * self.dtype.size()) as u64;
+            let tail = Piece {
+                send: piece.send + skipped,
+                recv: piece.recv + skipped,
+                count: piece.count - head,
+                ..piece
+            };
+            // SAFETY: the caller's promise; the head and the tail make up the piece.
+            unsafe {
+                self.issue_piece(
+                    comm,
+                    Piece {
+                        count: head,
+                        ..piece
+                    },
+                    op,
+                )?;
+                if tail.count > 0 {
+                    self.issue_piece(comm, tail, op)
+                } else {
+                    Ok(())
+                }
+            }
+        });
+        // SAFETY: NCCL has copied what it needs of the operator, even inside a group.
+        issued.and(unsafe { call!(nccl, ncclRedOpDestroy(op, comm)) })
+    }
+
+    #[inline]
+    fn for_each_piece(
+        &self,
+        mut issue: impl FnMut(Piece) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let whole = Piece {
+            kind: self.kind,
+            send: self.send.address,
+            recv: self.recv.address,
+            count: self.count,
+            peer: self.peer,
+        };
+        if self.is_composite() {
+            self.for_each_part(whole, &mut issue)
+        } else {
+            issue(whole)
+        }
+    }
+
+    /// An uneven collective is a broadcast, a reduce, or a send and a receive, for each rank.
+    fn for_each_part(
+        &self,
+        whole: Piece,
+        issue: &mut dyn FnMut(Piece) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let rank = self.usage.core.rank;
+        let mut parts = |counts: &[usize], start: u64, piece: &dyn Fn(u64, bool) -> Piece| {
+            let mut address = start;
+            for (peer, &count) in counts.iter().enumerate().filter(|&(_, &count)| count > 0) {
+                issue(Piece {
+                    count,
+                    peer,
+                    ..piece(address, peer == rank)
+                })?;
+                address += (count * self.dtype.size()) as u64;
+            }
+            Ok(())
+        };
+        match self.kind {
+            CallKind::AllGatherUneven => parts(self.counts, whole.recv, &|recv, own| Piece {
+                kind: CallKind::Broadcast,
+                send: if own { whole.send } else { recv },
+                recv,
+                ..whole
+            }),
+            CallKind::ReduceScatterUneven => parts(self.counts, whole.send, &|send, own| Piece {
+                kind: CallKind::Reduce,
+                send,
+                recv: if own { whole.recv } else { send },
+                ..whole
+            }),
+            _ => {
+                parts(self.send_counts, whole.send, &|send, _| Piece {
+                    kind: CallKind::Send,
+                    send,
+                    ..whole
+                })?;
+                parts(self.counts, whole.recv, &|recv, _| Piece {
+                    kind: CallKind::Recv,
+                    recv,
+                    ..whole
+                })
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `issue`, and all that NCCL touches for `piece` lies within the leased buffers.
+    #[inline]
+    unsafe fn issue_piece(
+        &self,
+        comm: ncclComm_t,
+        piece: Piece,
+        op: ncclRedOp_t,
+    ) -> Result<(), Refusal> {
+        let nccl = self.usage.core.handle.nccl;
+        let (send, recv) = (piece.send as *const c_void, piece.recv as *mut c_void);
+        let (count, dtype, peer) = (piece.count, self.dtype.raw(), piece.peer as c_int);
+        let stream = self.usage.stream.cu_stream().cast();
+        // SAFETY: the caller's promise. The leases keep the memory until the stream has done the work.
+        unsafe {
+            match piece.kind {
+                CallKind::AllReduce | CallKind::Barrier => call!(
+                    nccl,
+                    ncclAllReduce(send, recv, count, dtype, op, comm, stream)
+                ),
+                CallKind::Broadcast => call!(
+                    nccl,
+                    ncclBroadcast(send, recv, count, dtype, peer, comm, stream)
+                ),
+                CallKind::Reduce => call!(
+                    nccl,
+                    ncclReduce(send, recv, count, dtype, op, peer, comm, stream)
+                ),
+                CallKind::AllGather => {
+                    call!(nccl, ncclAllGather(send, recv, count, dtype, comm, stream))
+                }
+                CallKind::ReduceScatter => call!(
+                    nccl,
+                    ncclReduceScatter(send, recv, count, dtype, op, comm, stream)
+                ),
+                CallKind::AllToAll => {
+                    call!(nccl, ncclAlltoAll(send, recv, count, dtype, comm, stream))
+                }
+                CallKind::Gather => call!(
+                    nccl,
+                    ncclGather(send, recv, count, dtype, peer, comm, stream)
+                ),
+                CallKind::Scatter => call!(
+                    nccl,
+                    ncclScatter(send, recv, count, dtype, peer, comm, stream)
+                ),
+                CallKind::Send => call!(nccl, ncclSend(send, count, dtype, peer, comm, stream)),
+                CallKind::Recv => call!(nccl, ncclRecv(recv, count, dtype, peer, comm, stream)),
+                composite => unreachable!("{composite:?} is no single call of NCCL's"),
+            }
+        }
+    }
+}

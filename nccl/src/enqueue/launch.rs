@@ -1,0 +1,215 @@
+//! Handing checked operations to NCCL.
+
+use std::panic::Location;
+
+use cudarc::driver::DriverError;
+use nccl_host::{Call, CallKind, Memory};
+use nccl_sys::{Library, ncclSimInfo_t};
+use smallvec::SmallVec;
+
+use super::operation::Operation;
+use super::together::check_together;
+use crate::comm::{Core, Inside};
+use crate::library::{Refusal, call};
+use crate::memory::{Readable, Usage};
+use crate::{Error, Result, cuda};
+
+/// The locked comms of a launch.
+type Entered<'a> = [(&'a Core, Inside<'a>)];
+
+/// Launches one operation.
+#[inline]
+pub(super) fn launch_one(operation: &Operation<'_>) -> Result<()> {
+    let operations = std::slice::from_ref(operation);
+    check_together(operations)?;
+    let core = operation.usage.core;
+    launch(operations, &mut [(core, core.enter()?)])
+}
+
+/// Launches operations as one group.
+pub(super) fn launch_group(operations: &[Operation<'_>]) -> Result<()> {
+    check_together(operations)?;
+    launch(operations, &mut enter_all(operations)?)
+}
+
+/// NCCL's estimate, in microseconds, for operations that it then does not launch.
+pub(super) fn simulate(operations: &[Operation<'_>]) -> Result<f32> {
+    let entered = enter_all(operations)?;
+    let Some(&(first, _)) = entered.first() else {
+        return Ok(0.0);
+    };
+    let nccl = first.handle.nccl;
+    let mut info = ncclSimInfo_t::initializer();
+    // SAFETY: NCCL writes the estimate before it returns.
+    let end = || unsafe { call!(nccl, ncclGroupSimulateEnd(&mut info)) };
+    let simulated = in_group(nccl, || issue_all(operations, &entered), end);
+    conclude(&entered, simulated)?;
+    Ok(info.estimatedTime.max(0.0))
+}
+
+/// Launches a kernel of the user's as work of `usage`'s comm.
+#[inline]
+pub(crate) fn launch_kernel(
+    usage: Usage<'_>,
+    site: &'static Location<'static>,
+    launch: impl FnOnce() -> Result<(), DriverError>,
+) -> Result<()> {
+    let mut inside = usage.core.enter()?;
+    let memory = Memory::default();
+    inside.recorder.record(&Call {
+        kind: CallKind::Kernel,
+        count: 0,
+        dtype: u8::MAX,
+        op: u8::MAX,
+        peer: 0,
+        memory,
+        site,
+    });
+    launch()?;
+    inside.launched_on(usage.stream)?;
+    usage.core.check()
+}
+
+fn enter_all<'a>(operations: &[Operation<'a>]) -> Result<SmallVec<[(&'a Core, Inside<'a>); 2]>> {
+    let mut cores = SmallVec::<[&Core; 8]>::new();
+    let mut checked = None;
+    for Operation { usage, .. } in operations {
+        // The program has run since the operation was described, and may have begun a capture.
+        if checked.replace(std::sync::Arc::as_ptr(usage.stream))
+            != Some(std::sync::Arc::as_ptr(usage.stream))
+        {
+            cuda::prepare(usage.call, usage.stream)?;
+        }
+        if !cores.iter().any(|&known| std::ptr::eq(known, usage.core)) {
+            cores.push(usage.core);
+        }
+    }
+    cores.sort_unstable_by_key(|core| core.handle.lock_order());
+    cores
+        .into_iter()
+        .map(|core| Ok((core, core.enter()?)))
+        .collect()
+}
+
+#[inline]
+fn position(entered: &Entered<'_>, operation: &Operation<'_>) -> usize {
+    entered
+        .iter()
+        .position(|&(core, _)| std::ptr::eq(core, operation.usage.core))
+        .expect("every comm was entered")
+}
+
+#[inline(always)]
+fn launch(operations: &[Operation<'_>], entered: &mut Entered<'_>) -> Result<()> {
+    let Some(first) = operations.first() else {
+        return Ok(());
+    };
+    for operation in operations {
+        operation.record(&mut entered[position(entered, operation)].1.recorder);
+    }
+    if operations.iter().any(Operation::is_exposed) {
+        await_peers(operations, entered)?;
+    }
+    let issued = if operations.len() == 1 && !first.is_composite() {
+        // SAFETY: the comm was found healthy under its lock, and `Usage` or `enter_all` bound its context.
+        unsafe { first.issue(entered[0].1.raw()) }
+    } else {
+        let nccl = first.usage.core.handle.nccl;
+        // SAFETY: it takes no arguments, and the leases outlive it.
+        in_group(
+            nccl,
+            || issue_all(operations, entered),
+            || unsafe { call!(nccl, ncclGroupEnd()) },
+        )
+    };
+    for operation in operations {
+        let (core, inside) = &mut entered[position(entered, operation)];
+        inside
+            .launched_on(operation.usage.stream)
+            .map_err(|error| core.fail_with(error))?;
+    }
+    conclude(entered, issued)
+}
+
+/// A peer writes as many elements as its own call has, straight into registered memory. Once a
+/// kernel is queued nothing can keep it from running, so the calls are compared before that.
+#[cold]
+fn await_peers(operations: &[Operation<'_>], entered: &Entered<'_>) -> Result<()> {
+    for &(core, ref inside) in entered.iter().filter(|(core, _)| core.size > 1) {
+        let exposed = operations
+            .iter()
+            .find(|operation| std::ptr::eq(operation.usage.core, core) && operation.is_exposed());
+        if let Some(operation) = exposed {
+            let agreed = core.await_agreement(operation.usage.call, inside.recorder.mark());
+            agreed
+                .and_then(|()| shield(operation))
+                .inspect_err(|error| fail_all(entered, error))?;
+        }
+    }
+    Ok(())
+}
+
+/// Keeps a faulty symmetric kernel from starting early, by queueing something that cannot.
+fn shield(operation: &Operation<'_>) -> Result<()> {
+    let Usage { core, stream, .. } = operation.usage;
+    if core.uses_symmetric_kernels() && !core.quirks.has_sound_symmetric_kernels() {
+        cuda::bind(core.context())?;
+        let zero = core.scratch.nccl_read(operation.usage, "scratch")?;
+        // SAFETY: the lease covers the byte, which is zero already.
+        unsafe { cudarc::driver::result::memset_d8_async(zero.address, 0, 1, stream.cu_stream()) }?;
+    }
+    Ok(())
+}
+
+fn in_group(
+    nccl: &Library,
+    calls: impl FnOnce() -> Result<(), Refusal>,
+    end: impl FnOnce() -> Result<(), Refusal>,
+) -> Result<(), Refusal> {
+    // SAFETY: it takes no arguments, and `end` closes the group on every path.
+    unsafe { call!(nccl, ncclGroupStart()) }?;
+    calls().and(end())
+}
+
+fn issue_all(operations: &[Operation<'_>], entered: &Entered<'_>) -> Result<(), Refusal> {
+    operations.iter().try_for_each(|operation| {
+        let (core, inside) = &entered[position(entered, operation)];
+        if entered.len() > 1 {
+            // NCCL launches a one-rank collective at once, on whichever GPU is current.
+            let unbound = |_| {
+                Refusal(
+                    "cuCtxSetCurrent",
+                    nccl_sys::ncclResult_t::ncclUnhandledCudaError,
+                )
+            };
+            cuda::bind(core.context()).map_err(unbound)?;
+        }
+        // SAFETY: the comm was found healthy under its lock, and its context is current.
+        unsafe { operation.issue(inside.raw()) }
+    })
+}
+
+#[inline]
+fn conclude(entered: &Entered<'_>, issued: Result<(), Refusal>) -> Result<()> {
+    match issued {
+        // A comm may have been aborted while NCCL had this thread.
+        Ok(()) => entered.iter().try_for_each(|(core, _)| core.check()),
+        Err(refusal) => {
+            let cause = entered
+                .iter()
+                .find(|(core, _)| core.channel.failure().is_some())
+                .unwrap_or(&entered[0]);
+            let error = cause.0.refused(refusal);
+            fail_all(entered, &error);
+            Err(error)
+        }
+    }
+}
+
+/// NCCL drops all of a group that fails, and leaves each of its comms in a state that is not safe to use.
+#[cold]
+fn fail_all(entered: &Entered<'_>, error: &Error) {
+    for (core, _) in entered {
+        core.fail_with(error.clone());
+    }
+}

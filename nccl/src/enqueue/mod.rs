@@ -1,0 +1,17 @@
+//! The one path from a call to NCCL.
+//!
+//! `methods` are what users call. Each has `describe` check its arguments and lease its buffers into
+//! an `operation`. `launch` takes one of those, or a `group`'s, records them and has `issue` make
+//! the C calls.
+
+mod describe;
+mod describe_uneven;
+mod group;
+mod issue;
+mod launch;
+mod methods;
+mod operation;
+mod together;
+
+pub use group::{Group, InGroup, estimate, group};
+pub(crate) use launch::launch_kernel;

@@ -1,0 +1,103 @@
+//! The checks that need to see all operations of a launch.
+
+use nccl_host::CallKind;
+use smallvec::SmallVec;
+
+use super::operation::Operation;
+use crate::{Error, Result};
+
+#[inline]
+pub(super) fn check_together(operations: &[Operation<'_>]) -> Result<()> {
+    if operations.iter().any(Operation::may_alias) {
+        check_overlap(operations)?;
+    }
+    if operations.iter().any(is_to_self) {
+        check_self_sends(operations)?;
+    }
+    Ok(())
+}
+
+fn check_overlap(operations: &[Operation<'_>]) -> Result<()> {
+    let mut ranges = SmallVec::<[_; 8]>::new();
+    for operation in operations {
+        ranges.extend(operation.ranges());
+    }
+    ranges.sort_unstable_by_key(|(range, _)| range.start);
+    let (mut furthest, mut furthest_written) = (0..0, 0..0);
+    for (range, is_written) in ranges {
+        let call = if let [only] = operations {
+            only.usage.call
+        } else {
+            "group"
+        };
+        if range.start < furthest_written.end {
+            return Err(Error::Overlap {
+                call,
+                written: furthest_written,
+                other: range,
+            });
+        }
+        if is_written && range.start < furthest.end {
+            return Err(Error::Overlap {
+                call,
+                written: range,
+                other: furthest,
+            });
+        }
+        if is_written {
+            furthest_written = range.clone();
+        }
+        if range.end > furthest.end {
+            furthest = range;
+        }
+    }
+    Ok(())
+}
+
+#[inline]
+fn is_to_self(operation: &Operation<'_>) -> bool {
+    matches!(operation.kind, CallKind::Send | CallKind::Recv)
+        && operation.peer == operation.usage.core.rank
+}
+
+/// NCCL pairs a rank's sends to itself with its receives in order, those inside its all-to-alls,
+/// gathers and scatters too, and copies without comparing sizes.
+#[cold]
+fn check_self_sends(operations: &[Operation<'_>]) -> Result<()> {
+    let mut unpaired: Vec<&Operation<'_>> = Vec::new();
+    let refuse = |operation: &Operation<'_>, why: &str| {
+        let reason = format!("a rank's send to itself and its receive from itself {why}");
+        Err(Error::invalid(operation.usage.call, reason))
+    };
+    for operation in operations {
+        let waiting = unpaired
+            .iter()
+            .position(|other| std::ptr::eq(other.usage.core, operation.usage.core));
+        match waiting {
+            Some(at) if is_to_self(operation) && unpaired[at].kind != operation.kind => {
+                let other = unpaired.remove(at);
+                if (other.count, other.dtype) != (operation.count, operation.dtype) {
+                    let sizes = format!(
+                        "{} of {} and {} of {}",
+                        other.count, other.dtype, operation.count, operation.dtype
+                    );
+                    return refuse(
+                        operation,
+                        &format!("must be of one size and type, but are {sizes}"),
+                    );
+                }
+            }
+            _ if is_to_self(operation) => unpaired.push(operation),
+            Some(_)
+                if operation.is_made_of_sends()
+                    && !matches!(operation.kind, CallKind::Send | CallKind::Recv) =>
+            {
+                return refuse(operation, "must not have this call between them");
+            }
+            _ => {}
+        }
+    }
+    unpaired
+        .first()
+        .map_or(Ok(()), |lone| refuse(lone, "must stand in one group"))
+}

@@ -1,0 +1,4 @@
+//! Launching users' kernels.
+
+pub(crate) mod reserved;
+pub(crate) mod status;

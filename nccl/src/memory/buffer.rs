@@ -1,0 +1,174 @@
+//! GPU memory on NCCL's allocator.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use cudarc::driver::{CudaStream, result};
+
+use super::part::{Part, Span};
+use super::{Allocation, Tie, byte_size};
+use crate::{Comm, Element, Error, Result, cuda};
+
+/// GPU memory on NCCL's allocator, which is the fastest kind to pass to a collective.
+///
+/// Its uses are ordered across streams, and dropping it frees the memory only after the work
+/// queued on it. While it stays on one stream, that costs no driver call. cudarc's copies take it
+/// as it is, and cudarc's launches through [`arg`](Self::arg) and [`arg_mut`](Self::arg_mut).
+///
+/// NCCL rounds each allocation up, usually to 2 MiB, and allocating is slow: make one large buffer
+/// and [`split`](Self::split) it.
+#[doc(alias = "ncclMemAlloc", alias = "ncclMemFree")]
+pub struct Buffer<T, K = Local> {
+    part: Part,
+    address: u64,
+    len: usize,
+    element: PhantomData<(T, K)>,
+}
+
+/// Marks a [`Buffer`], or a view of one, as lying in no [`Window`](crate::Window).
+#[derive(Clone, Copy, Debug)]
+pub enum Local {}
+
+impl<T: Element> Buffer<T> {
+    /// Allocates `len` elements on the GPU of `stream`, and zeroes them on that stream.
+    pub fn zeros(stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
+        Self::allocate(stream, len)
+    }
+
+    /// Allocates a buffer on the GPU of `stream`, and copies `values` into it on that stream.
+    pub fn from_host(stream: &Arc<CudaStream>, values: &[T]) -> Result<Self> {
+        let mut buffer = Self::zeros(stream, values.len())?;
+        stream.memcpy_htod(values, &mut buffer)?;
+        Ok(buffer)
+    }
+
+    /// Registers it with `comm`, so that NCCL can skip its staging copies. The buffer then keeps the
+    /// comm alive. Register before splitting: the parts share the registration.
+    ///
+    /// Peers write straight into registered memory. So all ranks of a call must pass registered
+    /// buffers, or none, and such a call is launched only once the peers have made matching ones.
+    #[doc(alias = "ncclCommRegister", alias = "ncclCommDeregister")]
+    pub fn register(&mut self, comm: &Comm) -> Result<()> {
+        cuda::require_context(
+            "register",
+            "self",
+            comm.context(),
+            &self.part.allocation.context,
+        )?;
+        let allocation = Arc::get_mut(&mut self.part.allocation).ok_or_else(|| {
+            Error::invalid("register", "the buffer has been split; register it first")
+        })?;
+        let registered = allocation
+            .ties
+            .iter()
+            .any(|tie| tie.place(&comm.core, allocation.address).is_some());
+        if !registered {
+            allocation
+                .ties
+                .push(comm.register_memory(allocation.address, allocation.bytes)?);
+        }
+        Ok(())
+    }
+}
+
+impl<T: Element, K> Buffer<T, K> {
+    pub(crate) fn allocate(stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
+        let bytes = byte_size("alloc", "len", len, size_of::<T>())?;
+        cuda::prepare("alloc", stream)?;
+        let allocation = Allocation::new(stream.context(), bytes)?;
+        if bytes > 0 {
+            // SAFETY: the allocation is that long, and `whole` makes it outlive the stream's work.
+            unsafe { result::memset_d8_async(allocation.address, 0, bytes, stream.cu_stream()) }?;
+        }
+        Self::whole(allocation, len, stream)
+    }
+
+    /// The first `len` elements of `allocation`, whose last write is the work now on `home`.
+    pub(crate) fn whole(
+        allocation: Allocation,
+        len: usize,
+        home: &Arc<CudaStream>,
+    ) -> Result<Self> {
+        let address = allocation.address;
+        Ok(Self {
+            part: Part::new(Arc::new(allocation), home)?,
+            address,
+            len,
+            element: PhantomData,
+        })
+    }
+
+    /// Splits it into parts of the given lengths, which must add up to its own.
+    ///
+    /// Each part is tracked by itself, so that different streams can work on different parts at
+    /// once. The memory is freed when the last part is dropped. An error gives the buffer back.
+    pub fn split(mut self, lens: &[usize]) -> Result<Vec<Self>, (Box<Self>, Error)> {
+        match self.parts(lens) {
+            Ok(parts) => Ok(parts),
+            Err(error) => Err((Box::new(self), error)),
+        }
+    }
+
+    fn parts(&mut self, lens: &[usize]) -> Result<Vec<Self>> {
+        let total = lens
+            .iter()
+            .fold(0_usize, |total, &len| total.saturating_add(len));
+        if total != self.len {
+            let reason = format!("`lens` must add up to {}, but adds up to {total}", self.len);
+            return Err(Error::invalid("split", reason));
+        }
+        // The parts start out with all earlier work ordered before the home stream's.
+        let home = self.part.home.clone();
+        drop(self.arg_mut(&home)?);
+        let mut address = self.address;
+        lens.iter()
+            .map(|&len| {
+                let part = Part::new(self.part.allocation.clone(), &home)?;
+                let buffer = Self {
+                    part,
+                    address,
+                    len,
+                    element: PhantomData,
+                };
+                address += (len * size_of::<T>()) as u64;
+                Ok(buffer)
+            })
+            .collect()
+    }
+
+    /// Adds a tie to a buffer that has just been made.
+    pub(crate) fn tie(&mut self, tie: Box<dyn Tie>) {
+        Arc::get_mut(&mut self.part.allocation)
+            .expect("a new buffer has one part")
+            .ties
+            .push(tie);
+    }
+
+    #[inline]
+    pub(super) fn span(&self) -> Span<'_> {
+        Span {
+            part: &self.part,
+            address: self.address,
+            len: self.len,
+        }
+    }
+}
+
+/// Lets `?` pass on the error of [`Buffer::split`].
+impl<T, K> From<(Box<Buffer<T, K>>, Error)> for Error {
+    fn from((_, error): (Box<Buffer<T, K>>, Error)) -> Self {
+        error
+    }
+}
+
+impl Comm {
+    /// A [`Buffer`] of `len` zeros on this comm's GPU and stream.
+    pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
+        Buffer::zeros(self.stream_ref(), len)
+    }
+
+    /// A [`Buffer`] on this comm's GPU and stream, holding a copy of `values`.
+    pub fn upload<T: Element>(&self, values: &[T]) -> Result<Buffer<T>> {
+        Buffer::from_host(self.stream_ref(), values)
+    }
+}

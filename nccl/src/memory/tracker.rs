@@ -1,0 +1,241 @@
+//! Which streams have used a piece of memory, so that the next use can wait for them.
+//!
+//! Memory that stays on one stream needs no events: if another stream comes, an event is recorded
+//! on the first one then. That waits for more than it must, so memory that has lately changed
+//! streams records an event after each use instead, until it settles again.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::thread::ThreadId;
+
+use cudarc::driver::{CudaEvent, CudaStream, DriverError};
+use parking_lot::Mutex;
+
+use super::Access;
+use crate::{Result, cuda};
+
+/// Uses in a row on one stream after which memory counts as settled there.
+const SETTLED: u32 = 16;
+/// Streams whose events are kept for reuse although they have no work on the memory.
+const REMEMBERED_STREAMS: usize = 8;
+
+#[derive(PartialEq)]
+struct StreamKey {
+    handle: usize,
+    context: usize,
+    thread: Option<ThreadId>,
+}
+
+impl StreamKey {
+    fn of(stream: &CudaStream) -> Self {
+        let thread = cuda::is_per_thread(stream).then(|| std::thread::current().id());
+        Self {
+            handle: stream.cu_stream() as usize,
+            context: stream.context().cu_ctx() as usize,
+            thread,
+        }
+    }
+}
+
+/// One stream's work on the memory.
+pub(super) struct Use {
+    key: StreamKey,
+    /// Without it the stream may be gone and its handle reused, so only the event counts.
+    stream: Option<Arc<CudaStream>>,
+    /// Boxed because leases point at it while the list grows.
+    event: Box<CudaEvent>,
+    /// It came with or after the last write, so it has waited for that write.
+    current: bool,
+    wrote: bool,
+    /// Some of the work is newer than the event.
+    unrecorded: bool,
+}
+
+impl Use {
+    fn new(stream: &CudaStream) -> Result<Self, DriverError> {
+        let event = Box::new(stream.context().new_event(None)?);
+        Ok(Self {
+            key: StreamKey::of(stream),
+            stream: None,
+            event,
+            current: false,
+            wrote: false,
+            unrecorded: false,
+        })
+    }
+
+    fn order_before(&self, call: &'static str, later: &CudaStream) -> Result<()> {
+        if let (true, Some(stream)) = (self.unrecorded, &self.stream) {
+            cuda::prepare(call, stream)?;
+            cuda::record(&self.event, stream)?;
+        }
+        cuda::bind(later.context())?;
+        Ok(cuda::wait(later, &self.event)?)
+    }
+
+    /// Whether the work has finished. Only for memory that can be used no more.
+    pub fn poll(&mut self) -> Result<bool, DriverError> {
+        if let (true, Some(stream)) = (self.unrecorded, &self.stream) {
+            cuda::bind(stream.context())?;
+            if cuda::is_capturing(stream)? {
+                return Ok(false);
+            }
+            if cuda::is_idle(stream)? {
+                return Ok(true);
+            }
+            cuda::record(&self.event, stream)?;
+            self.unrecorded = false;
+        }
+        cuda::is_complete(&self.event)
+    }
+}
+
+struct History {
+    uses: Vec<Use>,
+    latest: usize,
+    streak: u32,
+}
+
+pub(super) struct Tracker {
+    /// The stream, held by `history`, on which a read needs nothing done; or null.
+    reads_freely: AtomicPtr<CudaStream>,
+    /// The same for a write.
+    writes_freely: AtomicPtr<CudaStream>,
+    history: Mutex<History>,
+}
+
+impl Tracker {
+    /// For memory whose last write is the work now queued on `stream`.
+    pub fn written_on(stream: &Arc<CudaStream>) -> Result<Self> {
+        let history = Mutex::new(History {
+            uses: vec![Use::new(stream)?],
+            latest: 0,
+            streak: SETTLED,
+        });
+        let tracker = Self {
+            reads_freely: AtomicPtr::default(),
+            writes_freely: AtomicPtr::default(),
+            history,
+        };
+        // SAFETY: nobody else has the tracker yet.
+        if let Some(event) = unsafe { tracker.begin("alloc", stream, Some(stream), Access::Write) }?
+        {
+            cuda::record(event, stream)?;
+        }
+        Ok(tracker)
+    }
+
+    /// Makes `stream` wait for the earlier uses that conflict with `access`. If an event comes
+    /// back, record it after queueing the work. `owner` is the same stream, if it can be kept.
+    ///
+    /// # Safety
+    ///
+    /// For a write, no other use is under way and no event from an earlier call is still borrowed.
+    #[inline]
+    pub unsafe fn begin(
+        &self,
+        call: &'static str,
+        stream: &CudaStream,
+        owner: Option<&Arc<CudaStream>>,
+        access: Access,
+    ) -> Result<Option<&CudaEvent>> {
+        let free = match access {
+            Access::Read => &self.reads_freely,
+            Access::Write => &self.writes_freely,
+        };
+        if std::ptr::eq(free.load(Relaxed), stream) {
+            return Ok(None);
+        }
+        let event = self.order(call, stream, owner, access == Access::Write)?;
+        // SAFETY: the event is boxed, and only a write drops one; the caller keeps those apart.
+        Ok(event.map(|event| unsafe { &*event }))
+    }
+
+    fn order(
+        &self,
+        call: &'static str,
+        stream: &CudaStream,
+        owner: Option<&Arc<CudaStream>>,
+        writes: bool,
+    ) -> Result<Option<*const CudaEvent>> {
+        let mut history = self.history.lock();
+        let History {
+            uses,
+            latest,
+            streak,
+        } = &mut *history;
+        self.reads_freely.store(std::ptr::null_mut(), Relaxed);
+        self.writes_freely.store(std::ptr::null_mut(), Relaxed);
+        if writes && uses.len() > REMEMBERED_STREAMS {
+            uses.retain(|earlier| earlier.current);
+        }
+        let key = StreamKey::of(stream);
+        let mine = match uses.iter().position(|earlier| earlier.key == key) {
+            Some(known) => known,
+            None => {
+                uses.push(Use::new(stream)?);
+                uses.len() - 1
+            }
+        };
+
+        let follows_write = uses[mine].current;
+        for (index, earlier) in uses
+            .iter()
+            .enumerate()
+            .filter(|(_, earlier)| earlier.current)
+        {
+            let conflicts = if index == mine {
+                earlier.stream.is_none()
+            } else {
+                writes || (earlier.wrote && !follows_write)
+            };
+            if conflicts {
+                earlier.order_before(call, stream)?;
+            }
+        }
+        if writes {
+            for earlier in uses.iter_mut() {
+                (earlier.current, earlier.wrote, earlier.unrecorded) = (false, false, false);
+            }
+        }
+
+        *streak = if *latest == mine {
+            streak.saturating_add(1)
+        } else {
+            0
+        };
+        *latest = mine;
+        let alone = uses
+            .iter()
+            .enumerate()
+            .all(|(index, other)| index == mine || !other.current);
+        let mine = &mut uses[mine];
+        mine.current = true;
+        mine.wrote |= writes;
+        if mine.stream.is_none() && !cuda::is_per_thread(stream) {
+            mine.stream = owner.cloned();
+        }
+        match &mine.stream {
+            Some(kept) if *streak >= SETTLED => {
+                mine.unrecorded = true;
+                self.reads_freely
+                    .store(Arc::as_ptr(kept).cast_mut(), Relaxed);
+                if alone && mine.wrote {
+                    self.writes_freely
+                        .store(Arc::as_ptr(kept).cast_mut(), Relaxed);
+                }
+                Ok(None)
+            }
+            _ => Ok(Some(&raw const *mine.event)),
+        }
+    }
+
+    /// Takes the uses that the memory must outlive. The tracker must not be used afterwards.
+    pub fn take_uses(&mut self) -> impl Iterator<Item = Use> {
+        self.history
+            .get_mut()
+            .uses
+            .drain(..)
+            .filter(|earlier| earlier.current)
+    }
+}

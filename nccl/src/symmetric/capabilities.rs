@@ -1,0 +1,184 @@
+//! What a comm's kernels can use, and why not.
+
+use cudarc::driver::sys::CUdevice_attribute;
+use nccl_sys::device::{v2_28, v2_32};
+use nccl_sys::{Library, ncclResult_t};
+use serde::{Deserialize, Serialize};
+
+use super::layout::Layout;
+use super::registry::Step;
+use super::window::NO_SYMMETRIC_MEMORY;
+use crate::comm::gather;
+use crate::library::call;
+use crate::{Comm, Error, Result, environment};
+
+const NO_GIN: &str = "NCCL has no network with GIN, which takes InfiniBand or RoCE, or a GIN plugin; \
+    `nccl run` provides one to ranks that share a GPU on NCCL 2.28";
+const NO_MULTIMEM: &str =
+    "multimem takes at least two GPUs with NVLink SHARP, and NCCL_NVLS_ENABLE not 0";
+
+/// Whether a comm has one feature of the device API.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Support {
+    /// All its ranks have it.
+    Available,
+    /// Why some rank lacks it.
+    Missing(String),
+}
+
+impl Support {
+    /// Whether all ranks have the feature.
+    pub fn is_available(&self) -> bool {
+        *self == Self::Available
+    }
+
+    fn when(available: bool, otherwise: &str) -> Self {
+        if available {
+            Self::Available
+        } else {
+            Self::Missing(otherwise.to_owned())
+        }
+    }
+
+    pub(super) fn require(&self, call: &'static str, feature: &str) -> Result<()> {
+        match self {
+            Self::Available => Ok(()),
+            Self::Missing(why) => Err(Error::unsupported(
+                call,
+                format!("{feature} is not available: {why}"),
+            )),
+        }
+    }
+}
+
+/// What a comm's kernels can use. It is the same on all ranks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// Windows and devcomms, and loads and stores within the LSA team, which may have one member.
+    pub lsa: Support,
+    /// Loads and stores that reach a whole team at once.
+    pub multimem: Support,
+    /// GPU-initiated networking: puts, signals and counters.
+    pub gin: Support,
+}
+
+impl Comm {
+    /// What this comm's kernels can use, and why not. All ranks must call it.
+    #[track_caller]
+    #[doc(alias = "ncclCommQueryProperties")]
+    pub fn capabilities(&self) -> Result<Capabilities> {
+        Step::begin(self, "capabilities", &[])?
+            .capabilities()
+            .cloned()
+    }
+}
+
+impl<'a> Step<'a> {
+    #[track_caller]
+    pub(super) fn capabilities(&self) -> Result<&'a Capabilities> {
+        if let Some(known) = self.registry().capabilities.get() {
+            return Ok(known);
+        }
+        let core = &self.comm.core;
+        let mine = match Layout::of(self.call, core.handle.nccl) {
+            Ok(Layout::V2_28(nccl)) => self.probe(nccl),
+            Ok(Layout::V2_32(nccl)) => self.query(&nccl),
+            Err(unknown) => Ok(std::array::from_fn(|_| {
+                Support::Missing(unknown.to_string())
+            })),
+        };
+        let all = core.collecting(gather(&core.channel, self.call, &self.agree(mine)?))?;
+        let [lsa, multimem, gin] = std::array::from_fn(|feature| {
+            // Without the first feature there is no other.
+            let mut ranks = [0, feature]
+                .into_iter()
+                .flat_map(|feature| all.iter().map(move |rank| &rank[feature]));
+            ranks
+                .find(|support| !support.is_available())
+                .cloned()
+                .unwrap_or(Support::Available)
+        });
+        Ok(self
+            .registry()
+            .capabilities
+            .get_or_init(|| Capabilities { lsa, multimem, gin }))
+    }
+
+    fn query(&self, nccl: &v2_32::Functions) -> Result<[Support; 3]> {
+        let core = &self.comm.core;
+        let mut properties = v2_32::ncclCommProperties::initializer();
+        // SAFETY: the comm is live and locked, and NCCL writes the properties before it returns.
+        unsafe {
+            call!(
+                nccl,
+                ncclCommQueryProperties(core.enter()?.raw().cast(), &mut properties)
+            )
+        }
+        .map_err(|refusal| core.refused(refusal))?;
+        Ok([
+            Support::when(properties.deviceApiSupport, NO_SYMMETRIC_MEMORY),
+            Support::when(properties.multimemSupport, NO_MULTIMEM),
+            Support::when(
+                properties.ginType != v2_32::ncclGinType_t::NCCL_GIN_TYPE_NONE,
+                NO_GIN,
+            ),
+        ])
+    }
+
+    /// NCCL 2.28 answers no questions, and asking it for what is missing spoils the comm.
+    #[track_caller]
+    fn probe(&self, nccl: &'static Library) -> Result<[Support; 3]> {
+        if !self.registry().is_used() {
+            match self.new_window::<u8>(1) {
+                Err(Error::Unsupported { reason, .. }) => {
+                    return Ok(std::array::from_fn(|_| Support::Missing(reason.clone())));
+                }
+                made => drop(made?),
+            }
+        }
+        // The same test as NCCL's.
+        let multicast = self
+            .comm
+            .context()
+            .attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED)
+            == Ok(1);
+        let multimem = multicast
+            && environment::switch("NCCL_NVLS_ENABLE") != Some(false)
+            && self.comm.lsa_team()?.size() > 1;
+        Ok([
+            Support::Available,
+            Support::when(multimem, NO_MULTIMEM),
+            self.probe_gin(nccl)?,
+        ])
+    }
+
+    /// Asks for GIN on a comm of one rank that is then thrown away.
+    fn probe_gin(&self, nccl: &'static Library) -> Result<Support> {
+        if environment::switch("NCCL_GIN_ENABLE") == Some(false) {
+            return Ok(Support::Missing("NCCL_GIN_ENABLE is 0".to_owned()));
+        }
+        let probe = self.comm.alone()?;
+        let answer = probe.core.set_up("the probe for GIN", move |inside| {
+            let requirements = v2_28::ncclDevCommRequirements {
+                ginForceEnable: true,
+                ..Default::default()
+            };
+            // SAFETY: the comm is live and locked. A devcomm with no resources needs no destroying.
+            let made = unsafe {
+                call!(
+                    nccl,
+                    ncclDevCommCreate(inside.raw(), &requirements, &mut Default::default())
+                )
+            };
+            Ok(made.map_err(|refusal| refusal.explain(nccl, None)))
+        })?;
+        Ok(match answer {
+            Ok(()) => Support::Available,
+            Err(error) if error.code == ncclResult_t::ncclInvalidUsage => {
+                Support::Missing(NO_GIN.to_owned())
+            }
+            Err(error) => Support::Missing(error.to_string()),
+        })
+    }
+}
