@@ -1,0 +1,43 @@
+//! Everything that the ranks of an NCCL job say to each other outside NCCL: finding each other,
+//! comparing their calls, naming a rank that fails and going on without it. It needs no GPU.
+//!
+//! Programs use it through the `nccl` crate.
+//!
+//! ```
+//! use nccl_host::{Channel, Options, Placement};
+//!
+//! let channel = Channel::from_placement(&Placement::from_env()?, &Options::default())?;
+//! let greetings = channel.all_gather("greeting", b"hello")?;
+//! assert_eq!(greetings.len(), channel.size());
+//! # Ok::<(), nccl_host::Error>(())
+//! ```
+
+#![deny(unsafe_code)]
+
+mod call;
+mod channel;
+mod digest;
+mod engine;
+mod error;
+mod exit;
+mod failure;
+mod net;
+mod node;
+mod options;
+mod placement;
+mod recorder;
+mod rendezvous;
+pub mod trace;
+mod unique_id;
+mod vars;
+mod wire;
+
+pub use call::{Call, CallKind, Memory, Place};
+pub use channel::Channel;
+pub use error::Error;
+pub use failure::{Cause, Failure, RankCall};
+pub use options::Options;
+pub use placement::{Launcher, Placement};
+pub use recorder::{Mark, Recorder};
+pub use rendezvous::MAX_RANKS;
+pub use unique_id::UniqueId;

@@ -1,0 +1,15 @@
+//! Authenticated TCP connections between ranks.
+
+mod handshake;
+mod interface;
+mod link;
+mod lobby;
+mod mesh;
+mod timer;
+
+pub(crate) use handshake::{Identity, Secret};
+pub(crate) use interface::{Network, listen_on_first_free};
+pub(crate) use link::{End, Link};
+pub(crate) use lobby::Lobby;
+pub(crate) use mesh::{Event, Loss, Mesh};
+pub(crate) use timer::FineTimer;

@@ -1,0 +1,91 @@
+//! The enqueue path's end of the channel.
+
+use std::{panic::Location, sync::Arc};
+
+use rtrb::{Consumer, Producer, RingBuffer};
+
+use crate::{Call, CallKind, Memory, node::Node, wire::Id};
+
+/// Calls that fit between two visits of the I/O thread.
+const RING: usize = 4096;
+
+/// Notes a comm's calls, in the order in which they are enqueued, for comparison with its peers'.
+pub struct Recorder {
+    ring: Producer<Call>,
+    count: u64,
+    node: Arc<Node>,
+    comm: Id,
+}
+
+/// Stands for all the calls that a [`Recorder`] had taken at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Mark(pub(crate) u64);
+
+impl Recorder {
+    pub(crate) fn new(node: Arc<Node>, comm: Id) -> (Self, Consumer<Call>) {
+        let (mut ring, mut reader) = RingBuffer::new(RING);
+        // One lap now, so that `record` meets no page fault.
+        let (kind, memory, site) = (CallKind::Kernel, Memory::default(), Location::caller());
+        while ring
+            .push(Call {
+                kind,
+                count: 0,
+                dtype: 0,
+                op: 0,
+                peer: 0,
+                memory,
+                site,
+            })
+            .is_ok()
+        {}
+        while reader.pop().is_ok() {}
+        (
+            Self {
+                ring,
+                count: 0,
+                node,
+                comm,
+            },
+            reader,
+        )
+    }
+
+    /// Copies the call into a ring that the I/O thread empties.
+    ///
+    /// Only a caller that fills the ring first takes a lock, to empty it. One that has 262,144
+    /// calls unmatched waits until its peers catch up or the comm fails.
+    #[inline]
+    pub fn record(&mut self, call: &Call) {
+        self.count += 1;
+        if self.ring.push(*call).is_err() {
+            self.record_when_there_is_room(call);
+        }
+    }
+
+    #[cold]
+    fn record_when_there_is_room(&mut self, call: &Call) {
+        if !self.node.with(|engine| engine.make_room(self.comm)) {
+            self.node
+                .wait(|engine| engine.make_room(self.comm).then_some(()));
+        }
+        // Still full only if the comm is closed, and then the call is never confirmed.
+        let _ = self.ring.push(*call);
+    }
+
+    /// Records the calls of one group. Ranks may place a group's sends and receives anywhere among
+    /// its collectives, so they are all recorded after them.
+    pub fn record_group<'a>(&mut self, calls: impl Iterator<Item = &'a Call> + Clone) {
+        for collectives in [true, false] {
+            let part = calls
+                .clone()
+                .filter(|call| call.kind.is_collective() == collectives);
+            part.for_each(|call| self.record(call));
+        }
+    }
+
+    /// A mark for everything recorded so far.
+    #[inline]
+    pub fn mark(&self) -> Mark {
+        Mark(self.count)
+    }
+}

@@ -1,0 +1,131 @@
+//! From what a launcher says to a meeting point, which rank 0 opens.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
+    ops::RangeInclusive,
+    thread,
+};
+
+use parking_lot::Mutex;
+
+use super::{
+    Deadline, Invitation,
+    door::{Door, knock},
+    open,
+};
+use crate::{
+    Error, Placement, UniqueId,
+    net::{Network, Secret, listen_on_first_free},
+    placement::Address,
+};
+
+/// Below Linux's ephemeral ports, NCCL's RAS port and torchrun's defaults.
+const DEFAULT_PORTS: RangeInclusive<u16> = 20000..=27999;
+/// How many ports rank 0 may find taken.
+const CANDIDATES: usize = 16;
+
+pub(crate) fn locate(placement: &Placement, deadline: Deadline) -> Result<Invitation, Error> {
+    let network = &placement.network;
+    if placement.size == 1 {
+        return Ok((&UniqueId::open(network, network.loopback())?).into());
+    }
+    let job = next_meeting(placement);
+    match &placement.address {
+        None => on_this_host(job, placement.rank, network, deadline),
+        Some(address) => across_hosts(job, placement.rank, address, network),
+    }
+}
+
+/// Tells apart the meetings of a job that makes several comms.
+fn next_meeting(placement: &Placement) -> Secret {
+    static MEETINGS: Mutex<BTreeMap<([u8; 32], usize), u64>> = Mutex::new(BTreeMap::new());
+    let mut meetings = MEETINGS.lock();
+    let count = meetings
+        .entry((placement.job.0, placement.rank))
+        .or_default();
+    *count += 1;
+    placement.job.derive(&[&count.to_le_bytes()])
+}
+
+fn on_this_host(
+    job: Secret,
+    rank: usize,
+    network: &Network,
+    deadline: Deadline,
+) -> Result<Invitation, Error> {
+    let name = job.label("door");
+    // The door's id alone admits nobody: it takes the launcher's secret as well.
+    let invite = |id: &UniqueId| Invitation {
+        secret: job.derive(&[&id.secret.0]),
+        already_open: false,
+        ..id.into()
+    };
+    if rank == 0 {
+        let (listener, address) = network.listen(network.loopback())?;
+        let id = UniqueId {
+            address,
+            secret: Secret::random(),
+        };
+        let invitation = invite(&id);
+        let door = Door::open(name, id).map_err(Error::io(
+            "open the job's socket, which only its one rank 0 may do",
+        ))?;
+        open(listener, invitation.secret, Some(door))?;
+        return Ok(invitation);
+    }
+    while let Some(left) = deadline.left() {
+        match knock(name, left).map_err(Error::io("ask rank 0 for the meeting point"))? {
+            Some(id) => return Ok(invite(&id)),
+            None => thread::sleep(deadline.pause()),
+        }
+    }
+    Err(deadline.missed_by(vec![0]))
+}
+
+fn across_hosts(
+    job: Secret,
+    rank: usize,
+    address: &Address,
+    network: &Network,
+) -> Result<Invitation, Error> {
+    let resolved = (address.host.as_str(), 0).to_socket_addrs();
+    let resolved = resolved.map_err(Error::io(format_args!("resolve {:?}", address.host)))?;
+    let ips: Vec<IpAddr> = resolved.map(|found| found.ip()).collect();
+    let mut ports = address
+        .port
+        .map_or_else(|| candidate_ports(job, network), |port| vec![port]);
+    if rank == 0 {
+        // A name may mean another of this host's addresses to the other hosts than it does here.
+        let ip = address
+            .host
+            .parse()
+            .unwrap_or(match ips.iter().any(IpAddr::is_ipv6) {
+                true => Ipv6Addr::UNSPECIFIED.into(),
+                false => Ipv4Addr::UNSPECIFIED.into(),
+            });
+        let (listener, bound) = listen_on_first_free(ip, ports)?;
+        open(listener, job, None)?;
+        ports = vec![bound.port()];
+    }
+    let on_port = |port| ips.iter().map(move |&ip| SocketAddr::new(ip, port));
+    let addresses = ports.into_iter().flat_map(on_port).collect();
+    Ok(Invitation {
+        addresses,
+        secret: job,
+        already_open: false,
+        local: false,
+    })
+}
+
+/// The ports that every rank of a job works out alike.
+fn candidate_ports(job: Secret, network: &Network) -> Vec<u16> {
+    let ports = network.ports.clone().unwrap_or(DEFAULT_PORTS);
+    let count = ports.len();
+    let start = (job.label("port") % count as u64) as usize;
+    ports
+        .cycle()
+        .skip(start)
+        .take(CANDIDATES.min(count))
+        .collect()
+}

@@ -1,0 +1,230 @@
+//! The meeting point: a thread that collects every rank's address and gives all of them to each.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    io,
+    time::{Duration, Instant},
+};
+
+use mio::{Events, Poll, Token, net::TcpListener};
+
+use super::{Directory, Host, Request, Verdict, check_rank, door::Door};
+use crate::{
+    Error,
+    net::{Identity, Lobby, Secret},
+    wire::{self, Frame},
+};
+
+/// How long a meeting point stays open while nobody waits at it.
+const UNUSED: Duration = Duration::from_secs(3600);
+/// How long the verdict stays on offer to ranks that are slow to come or to read it.
+const AFTERMATH: Duration = Duration::from_secs(60);
+
+struct Guest {
+    host: Host,
+    port: u16,
+}
+
+struct Meeting {
+    lobby: Lobby,
+    door: Option<Door>,
+    size: Option<usize>,
+    guests: BTreeMap<usize, Guest>,
+    /// The open connections of guests, and their ranks.
+    seats: HashMap<Token, usize>,
+    verdict: Option<Frame>,
+    closes_at: Instant,
+}
+
+/// Starts a meeting point on `listener`, with a `door` at which local ranks can ask the way.
+pub(crate) fn open(listener: TcpListener, secret: Secret, door: Option<Door>) -> Result<(), Error> {
+    let start = || -> io::Result<()> {
+        let poll = Poll::new()?;
+        let me = Identity {
+            secret,
+            rank: Identity::MEETING,
+        };
+        let mut meeting = Meeting {
+            lobby: Lobby::new(me, listener, poll.registry())?,
+            door,
+            size: None,
+            guests: BTreeMap::new(),
+            seats: HashMap::new(),
+            verdict: None,
+            closes_at: Instant::now() + UNUSED,
+        };
+        if let Some(door) = &mut meeting.door {
+            door.register(poll.registry(), Lobby::SPARE[0])?;
+        }
+        std::thread::Builder::new()
+            .name("nccl-meeting".into())
+            .spawn(|| meeting.run(poll))?;
+        Ok(())
+    };
+    start().map_err(Error::io("open the meeting point"))
+}
+
+impl Meeting {
+    fn run(mut self, mut poll: Poll) {
+        let mut events = Events::with_capacity(1024);
+        while !self.is_over() {
+            if let Err(error) = poll.poll(&mut events, Some(Duration::from_secs(1)))
+                && error.kind() != io::ErrorKind::Interrupted
+            {
+                return tracing::error!(%error, "the meeting point cannot poll");
+            }
+            let ready: Vec<Token> = events.iter().map(|event| event.token()).collect();
+            if let Some(door) = &self.door {
+                door.answer();
+            }
+            ready.iter().for_each(|&token| self.serve(token));
+            self.lobby.admit(&ready);
+        }
+    }
+
+    fn is_over(&self) -> bool {
+        let expired = Instant::now() > self.closes_at;
+        match self.verdict {
+            None => expired && self.guests.is_empty(),
+            Some(_) => expired || self.is_full() && self.seats.is_empty(),
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.size.is_some_and(|size| self.guests.len() >= size)
+    }
+
+    fn serve(&mut self, token: Token) {
+        let Some(link) = self.lobby.links.get_mut(&token) else {
+            return;
+        };
+        let mut requests = Vec::new();
+        let outcome = link.pump(&self.lobby.me, &mut requests);
+        let rank = link.peer().unwrap_or_default();
+        for request in requests {
+            match request {
+                Request::Join { size, host, port } => {
+                    self.seat(token, rank, size, Guest { host, port });
+                }
+                Request::GiveUp { limit } if self.verdict.is_none() => {
+                    let all = 0..self.size.unwrap_or(0);
+                    let ranks = all.filter(|rank| !self.guests.contains_key(rank)).collect();
+                    self.conclude(&Verdict::Missing { ranks, limit });
+                }
+                Request::GiveUp { .. } => {}
+            }
+        }
+        if outcome.is_err() {
+            self.lobby.links.remove(&token);
+            if self.seats.remove(&token).is_some() {
+                let host = &self.guests[&rank].host.name;
+                let problem = format!("rank {rank} on {host} died while waiting for the others");
+                self.conclude(&Verdict::Spoiled(problem));
+            }
+        }
+    }
+
+    fn seat(&mut self, token: Token, rank: usize, size: usize, guest: Guest) {
+        let problem = match (check_rank(rank, size), self.size) {
+            (Err(error), _) => Some(error.to_string()),
+            (_, Some(expected)) if size != expected => Some(format!(
+                "rank {rank} expects {size} ranks, but others expect {expected}"
+            )),
+            _ if self.guests.contains_key(&rank) => {
+                Some(format!("two processes claim to be rank {rank}"))
+            }
+            (_, Some(_)) => None,
+            (_, None) => {
+                self.size = Some(size);
+                allow_connections(size).err()
+            }
+        };
+        if let Some(problem) = problem {
+            self.conclude(&Verdict::Spoiled(problem));
+        }
+        self.guests.insert(rank, guest);
+        self.seats.insert(token, rank);
+        if self.is_full() {
+            // Before anyone is told, so that the job's next meeting finds the port free.
+            self.lobby.stop_listening();
+            self.door = None;
+        }
+        if let Some(verdict) = self.verdict.clone() {
+            self.tell(token, verdict);
+        } else if self.is_full() {
+            self.conclude(&Verdict::Met(self.directory()));
+        }
+    }
+
+    fn directory(&self) -> Directory {
+        let mut hosts = Vec::new();
+        let mut indices = HashMap::new();
+        let ranks = self.guests.values().map(|guest| {
+            let index = indices.entry(&guest.host).or_insert_with(|| {
+                hosts.push(guest.host.clone());
+                hosts.len() - 1
+            });
+            (*index, guest.port)
+        });
+        Directory {
+            salt: Secret::random(),
+            ranks: ranks.collect(),
+            hosts,
+        }
+    }
+
+    /// Tells every guest, unless an earlier verdict stands.
+    fn conclude(&mut self, verdict: &Verdict) {
+        if self.verdict.is_none() {
+            let frame = self.verdict.insert(wire::encode(verdict)).clone();
+            self.closes_at = Instant::now() + AFTERMATH;
+            // Rank 0 last: this is usually its process, and it may exit on bad news.
+            let mut seats: Vec<_> = self
+                .seats
+                .iter()
+                .map(|(token, rank)| (*rank, *token))
+                .collect();
+            seats.sort_unstable();
+            for (_, token) in seats.into_iter().rev() {
+                self.tell(token, frame.clone());
+            }
+        }
+    }
+
+    fn tell(&mut self, token: Token, verdict: Frame) {
+        if let Some(link) = self.lobby.links.get_mut(&token) {
+            link.send(verdict);
+        }
+    }
+}
+
+/// Makes room for a connection from every rank. NCCL's own meeting point raises the limit too.
+#[cfg(target_os = "linux")]
+fn allow_connections(size: usize) -> Result<(), String> {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let size = size as u64;
+    if let Some(maximum) = maximum.filter(|&maximum| maximum <= size) {
+        return Err(format!(
+            "the meeting point needs a connection from each of {size} ranks, \
+             but its process may open only {maximum} files (ulimit -Hn)"
+        ));
+    }
+    if current.is_some_and(|current| current < 4 * size) {
+        setrlimit(
+            Resource::Nofile,
+            Rlimit {
+                current: maximum,
+                maximum,
+            },
+        )
+        .map_err(|error| format!("cannot raise the limit on open files: {error}"))?;
+    }
+    Ok(())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn allow_connections(_: usize) -> Result<(), String> {
+    Ok(())
+}

@@ -1,0 +1,15 @@
+//! The host channel as its users see it: ranks as threads, and as processes that are killed and
+//! stopped. Everything listens on loopback.
+
+#![cfg(target_os = "linux")]
+
+mod failures;
+mod family;
+mod job;
+mod matching;
+mod meeting;
+mod placement;
+mod processes;
+mod recovery;
+mod support;
+mod traces;
