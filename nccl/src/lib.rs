@@ -43,6 +43,9 @@ pub use config::{Config, CtaPolicy};
 pub use element::{DType, Dynamic, Element, ElementType};
 pub use enqueue::{Group, InGroup, estimate, group};
 pub use error::{Error, NcclError, Result};
+pub use kernel::Grid;
+#[doc(hidden)]
+pub use kernel::rt as kernel_rt;
 pub use library::{device_count, version};
 pub use memory::{
     Access, AsDType, Buffer, DeviceMemory, KernelArg, Local, Source, Target, View, ViewMut,

@@ -90,7 +90,7 @@ class LsaBarrier {
       return;
     }
     for_my_peers([&](int peer) {
-      cuda::atomic_ref<uint32_t>(*state_.ucInbox(peer, state_.team.rank)).store(state_.epoch + 1, order);
+      cuda::atomic_ref<uint32_t>(*inbox(peer, state_.team.rank)).store(state_.epoch + 1, order);
       return true;
     });
   }
@@ -103,7 +103,7 @@ class LsaBarrier {
       ok = state_.coop.thread_rank() != 0 || await(state_.mcInbox(false), -1, order);
     } else if (ok) {
       ok = for_my_peers([&](int peer) {
-        return await(state_.ucInbox(state_.team.rank, peer), comm_.world_rank(state_.team, peer), order);
+        return await(inbox(state_.team.rank, peer), comm_.world_rank(state_.team, peer), order);
       });
     }
     return sync_all(state_.coop, ok);
@@ -131,6 +131,12 @@ class LsaBarrier {
   __device__ __forceinline__ uint32_t* saved_epoch() const {
     auto* epochs = static_cast<uint32_t*>(ncclGetResourceBufferLocalPointer(comm_.nccl, state_.handle.bufHandle));
     return epochs + (state_.multimem ? 0 : state_.handle.nBarriers) + state_.index;
+  }
+
+  // As `ucInbox`, which on NCCL 2.32 takes two loads to find a peer.
+  __device__ __forceinline__ uint32_t* inbox(int owner, int sender) const {
+    auto* words = static_cast<uint32_t*>(ncclGetResourceBufferLsaPointer(comm_.nccl, state_.handle.bufHandle, owner));
+    return words + 3 * state_.handle.nBarriers + state_.index * state_.team.nRanks + sender;
   }
 
   template <typename Visit>

@@ -45,8 +45,9 @@ class DevComm {
   __device__ __forceinline__ Span<T> buffer(Resource resource) const {
     Slice<char> local(static_cast<char*>(ncclGetResourceBufferLocalPointer(nccl, resource.handle)),
                       resource.resource_bytes, extras.patience.reporter);
-    return {local.as<T>(), nccl.resourceWindow, ncclGetResourceBufferOffset(resource.handle),
-            nccl.lsaRank, nccl.lsaSize};
+    detail::Mapping team{nccl.resourceWindow_inlined.lsaFlatBase, nccl.resourceWindow_inlined.stride4G,
+                         uint32_t(nccl.lsaRank), uint32_t(nccl.lsaSize)};
+    return {local.as<T>(), nccl.resourceWindow, ncclGetResourceBufferOffset(resource.handle), team};
   }
 
   // Polls `ready` on this thread, within the deadline. `id` names the condition in the error.
@@ -65,5 +66,9 @@ class DevComm {
   detail::Extras extras;
   ncclDevComm nccl;
 };
+
+// The `nccl` crate asserts the same sizes.
+static_assert(sizeof(detail::Extras) == 48 && sizeof(Slice<char>) == 32 && sizeof(Span<char>) == 72 &&
+              sizeof(detail::Status) == 96);
 
 }  // namespace nccl_rs

@@ -14,7 +14,13 @@ class Span;
 namespace detail {
 template <typename From, typename To>
 using AddsConst = cuda::std::enable_if_t<cuda::std::is_same_v<const From, To>>;
-}
+
+// Where a window lies on the LSA team. NCCL keeps this in GPU memory, which costs a load per use.
+struct Mapping {
+  char* first;
+  uint32_t stride_4g, rank, size;
+};
+}  // namespace detail
 
 // Elements that this GPU can load and store: a plain buffer, or some rank's part of a window.
 //
@@ -31,23 +37,20 @@ class Slice {
   __device__ __forceinline__ T* data() const { return data_; }
 
   __device__ __forceinline__ T& operator[](size_t index) const {
-    if (NCCL_RS_UNLIKELY(index >= size_)) {
-      reporter_.fail({detail::Fault::SpanBounds, 0, 0, index + 1, size_});
-      return nowhere();
-    }
-    return data_[index];
+    bool inside = reporter_.note(index < size_, &detail::Status::bad_index, detail::Fault::SpanBounds, index + 1, size_);
+    return *(inside ? data_ + index : nowhere());
   }
 
   // `count` elements from `start`; none if they do not fit.
   __device__ __forceinline__ Slice sub(size_t start, size_t count) const {
-    return holds(start, count) ? Slice(data_ + start, count, reporter_) : Slice(nullptr, 0, reporter_);
+    bool inside = allows(start <= size_ && count <= size_ - start, detail::Fault::SpanBounds, start + count, size_);
+    return {inside ? data_ + start : nullptr, inside ? count : 0, reporter_};
   }
 
   // The same bytes as whole elements of U; none if they are not aligned for it.
   template <typename U>
   __device__ __forceinline__ Slice<U> as() const {
-    bool aligned = reporter_.check(uintptr_t(data_) % alignof(U) == 0,
-                                   {detail::Fault::Misaligned, 0, 0, alignof(U)});
+    bool aligned = allows(uintptr_t(data_) % alignof(U) == 0, detail::Fault::Misaligned, alignof(U));
     return {aligned ? reinterpret_cast<U*>(data_) : nullptr,
             aligned ? size_ * sizeof(T) / sizeof(U) : 0, reporter_};
   }
@@ -62,14 +65,14 @@ class Slice {
   __device__ __forceinline__ Slice(T* data, size_t size, detail::Reporter reporter)
       : data_(data), size_(size), reporter_(reporter) {}
 
-  __device__ __forceinline__ bool holds(size_t start, size_t count) const {
-    return reporter_.check(start <= size_ && count <= size_ - start,
-                           {detail::Fault::SpanBounds, 0, 0, start + count, size_});
+  __device__ __forceinline__ bool allows(bool holds, detail::Fault fault, uint64_t wanted = 0,
+                                         uint64_t found = 0) const {
+    return reporter_.note(holds, &detail::Status::bad_view, fault, wanted, found);
   }
 
-  static __device__ __forceinline__ T& nowhere() {
+  static __device__ __forceinline__ T* nowhere() {
     alignas(T) static __device__ char sink[sizeof(T)];
-    return *reinterpret_cast<T*>(sink);
+    return reinterpret_cast<T*>(sink);
   }
 
   // Mirrored by `RawSlice` in the `nccl` crate.
@@ -84,7 +87,7 @@ class Span : public Slice<T> {
  public:
   template <typename U, typename = detail::AddsConst<U, T>>
   __device__ __forceinline__ Span(Span<U> writable)
-      : Span(writable, writable.window_, writable.offset_, writable.lsa_rank_, writable.lsa_size_) {}
+      : Span(writable, writable.window_, writable.offset_, writable.team_) {}
 
   // `count` elements from `start`. If they do not fit, the span is empty and puts with it fail.
   __device__ __forceinline__ Span sub(size_t start, size_t count) const {
@@ -103,20 +106,19 @@ class Span : public Slice<T> {
 
   // This range on a rank of the LSA team.
   __device__ __forceinline__ Slice<T> lsa(int rank) const {
-    bool member = this->reporter_.check(uint32_t(rank) < uint32_t(lsa_size_),
-                                        {detail::Fault::NoSuchRank, 0, rank, 0, uint64_t(lsa_size_)});
-    return {static_cast<T*>(ncclGetLsaPointer(window_, offset_, rank)), member ? this->size_ : 0,
-            this->reporter_};
+    bool member = this->allows(uint32_t(rank) < team_.size, detail::Fault::NoSuchRank, rank, team_.size);
+    char* start = team_.first + (uint64_t(rank * team_.stride_4g) << 32) + offset_;
+    return {reinterpret_cast<T*>(start), member ? this->size_ : 0, this->reporter_};
   }
 
   // This range on a rank of any team, which must also belong to the LSA team.
   __device__ __forceinline__ Slice<T> peer(ncclTeam team, int rank) const {
-    return lsa(lsa_rank_ + (rank - team.rank) * team.stride);
+    return lsa(team_.rank + (rank - team.rank) * team.stride);
   }
 
   // This range on all of a team at once. Only `multimem.*` instructions may use its addresses.
   __device__ __forceinline__ Slice<T> multimem(ncclMultimemHandle team) const {
-    bool mapped = this->reporter_.check(team.mcBasePtr != nullptr, {detail::Fault::NoMultimem});
+    bool mapped = this->allows(team.mcBasePtr != nullptr, detail::Fault::NoMultimem);
     return {static_cast<T*>(ncclGetMultimemPointer(window_, offset_, team)), mapped ? this->size_ : 0,
             this->reporter_};
   }
@@ -129,21 +131,20 @@ class Span : public Slice<T> {
   friend class Span;
   friend class DevComm;
 
-  __device__ __forceinline__ Span(Slice<T> local, ncclWindow_t window, size_t offset, int lsa_rank,
-                                  int lsa_size)
-      : Slice<T>(local), window_(window), offset_(offset), lsa_rank_(lsa_rank), lsa_size_(lsa_size) {}
+  __device__ __forceinline__ Span(Slice<T> local, ncclWindow_t window, size_t offset, detail::Mapping team)
+      : Slice<T>(local), window_(window), offset_(offset), team_(team) {}
 
   template <typename U>
   __device__ __forceinline__ Span<U> with(Slice<U> local, size_t offset) const {
     // A span that came of a failure keeps its null address, by which a put knows it.
     if (this->data_ == nullptr) local.data_ = nullptr;
-    return {local, window_, offset, lsa_rank_, lsa_size_};
+    return {local, window_, offset, team_};
   }
 
   // Mirrored by `RawSpan` in the `nccl` crate.
   ncclWindow_t window_;
   size_t offset_;
-  int lsa_rank_, lsa_size_;
+  detail::Mapping team_;
 };
 
 }  // namespace nccl_rs

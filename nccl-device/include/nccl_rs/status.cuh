@@ -43,11 +43,14 @@ struct Report {
 struct Status {
   uint32_t abort, claimed, fault, kernel, block, thread, id;
   int32_t place;
-  uint64_t wanted, found, waited_ns;
+  uint64_t wanted, found, waited_ns, unused;
+  // See `Reporter::note`.
+  ulonglong2 bad_view, bad_index;
 };
 
 struct Reporter {
   Status* status;
+  // Below 65536.
   uint64_t kernel;
 
   // Hands the report to the host unless an earlier one is there. Always false.
@@ -70,6 +73,15 @@ struct Reporter {
 
   __device__ __forceinline__ bool check(bool holds, Report report) const {
     return NCCL_RS_UNLIKELY(!holds) ? fail(report) : true;
+  }
+
+  // A `check` for inner loops: one predicated store, with no branch to keep the compiler from
+  // overlapping the loads around it. It does not name the thread, and a later note replaces it.
+  __device__ __forceinline__ bool note(bool holds, ulonglong2 Status::*slot, Fault fault, uint64_t wanted,
+                                       uint64_t found) const {
+    asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0; @p st.global.v2.u64 [%1], {%2, %3}; }" ::"r"(uint32_t(holds)),
+                 "l"(&(status->*slot)), "l"(wanted), "l"(found << 24 | kernel << 8 | uint64_t(fault)));
+    return holds;
   }
 
   // Whether the host has aborted or some thread has failed: one read of both words.

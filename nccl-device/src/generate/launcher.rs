@@ -25,7 +25,7 @@ impl Launcher<'_> {
             ..
         } = self;
         let kernel = builds[0];
-        let mut names = Names::taken(&["grid", "call"]);
+        let mut names = Names::taken(&["grid", "call", "scratch"]);
         let (mut parameters, mut steps, mut unsized_memory) =
             (String::new(), String::new(), Vec::new());
         for (slot, argument) in kernel.arguments.iter().enumerate() {
@@ -43,10 +43,15 @@ impl Launcher<'_> {
                         unsized_memory.push(format!("`{ident}`"));
                     }
                     let (declared, method) = pass(memory);
-                    let form = format!("rt::Form::{:?}, {}", memory.form, memory.element_size);
+                    let form = format!(
+                        "form: rt::Form::{:?}, element_size: {}",
+                        memory.form, memory.element_size
+                    );
                     (
                         Some(declared),
-                        format!("{method}({slot}, {ident:?}, {form}, {ident})?"),
+                        format!(
+                            "{method}(rt::Argument {{ slot: {slot}, name: {ident:?}, {form} }}, {ident})?"
+                        ),
                     )
                 }
             };
@@ -89,17 +94,24 @@ impl {name} {{
         unsafe {{ rt::Kernel::load(dev, &SIGNATURE) }}.map(Self)
     }}
 
+    /// The driver's handle of the kernel.
+    pub fn function(&self) -> rt::CUfunction {{
+        self.0.function()
+    }}
+
     /// The most blocks of this shape that the GPU can hold at once.
     pub fn resident_blocks(&self, threads: u32, shared_bytes: u32) -> rt::Result<u32> {{
         self.0.resident_blocks(threads, shared_bytes)
     }}
 
     /// Queues the kernel. The comm's `wait` says whether it succeeded.
-{safety}{obligations}    pub {qualifier}fn launch<'stream>(
+{safety}{obligations}    #[inline]
+    #[track_caller]
+    pub {qualifier}fn launch<'stream>(
         &self,
         grid: impl Into<rt::Grid<'stream>>,
 {parameters}    ) -> rt::Result<()> {{
-        let mut scratch = rt::Scratch::<{words}>::new();
+        let mut scratch = rt::Scratch::<{words}>::default();
         let mut call = self.0.call(grid.into(), &mut scratch)?;
         // SAFETY: the slots have these types, and `include_kernels!` or the caller vouches for the kernel.
         unsafe {{

@@ -1,4 +1,4 @@
-//! Writes the Rust module that `nccl::include_kernels!` includes, in which `rt` is `nccl::kernel::rt`.
+//! Writes the Rust module that `nccl::include_kernels!` includes, in which `rt` is `nccl::kernel_rt`.
 
 mod launcher;
 mod names;

@@ -51,6 +51,8 @@ pub(crate) struct Core {
     pub quirks: Quirks,
     /// The lowest major compute capability among the ranks' GPUs.
     pub oldest_gpu: i32,
+    /// The ranks of this process, this one included, whose kernels share its GPU at once.
+    pub ranks_on_gpu: u32,
     /// The zero that a barrier sums.
     pub scratch: Buffer<u8>,
     pub settings: Settings,

@@ -283,6 +283,7 @@ pub(super) fn assemble(
         )),
         quirks: Quirks::of(nccl.version()),
         oldest_gpu: acquaintance.oldest_gpu,
+        ranks_on_gpu: acquaintance.ranks_on_gpu,
         family: lineage.family,
         collected: AtomicBool::new(false),
         channel,

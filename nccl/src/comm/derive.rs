@@ -99,6 +99,7 @@ impl Comm {
         let acquaintance = Acquaintance {
             comm_id: all[members[0]].2,
             oldest_gpu: core.oldest_gpu,
+            ranks_on_gpu: core.ranks_on_gpu,
         };
         let sharing = core
             .settings
@@ -225,6 +226,7 @@ impl Comm {
         let acquaintance = Acquaintance {
             comm_id: all[0].1,
             oldest_gpu: core.oldest_gpu,
+            ranks_on_gpu: core.ranks_on_gpu,
         };
         let shares = stage == Some(Stage::Live) && settings.config.shares_with_shrunk();
         let lineage = Lineage {

@@ -71,6 +71,7 @@ struct Introduction {
 pub(super) struct Acquaintance {
     pub comm_id: u64,
     pub oldest_gpu: i32,
+    pub ranks_on_gpu: u32,
 }
 
 pub(super) fn introduce(channel: &Channel, context: &CudaContext) -> Result<Acquaintance> {
@@ -97,6 +98,10 @@ pub(super) fn introduce(channel: &Channel, context: &CudaContext) -> Result<Acqu
     Ok(Acquaintance {
         comm_id: all[0].nonce,
         oldest_gpu,
+        ranks_on_gpu: all
+            .iter()
+            .filter(|rank| (rank.process, rank.gpu) == (mine.process, mine.gpu))
+            .count() as u32,
     })
 }
 

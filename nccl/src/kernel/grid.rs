@@ -18,7 +18,12 @@ impl Grid<'_> {
     /// `blocks` blocks of `threads` threads, on the comm's stream.
     #[inline]
     pub fn new(blocks: u32, threads: u32) -> Self {
-        LaunchConfig { grid_dim: (blocks, 1, 1), block_dim: (threads, 1, 1), shared_mem_bytes: 0 }.into()
+        LaunchConfig {
+            grid_dim: (blocks, 1, 1),
+            block_dim: (threads, 1, 1),
+            shared_mem_bytes: 0,
+        }
+        .into()
     }
 
     /// Gives each block this much dynamic shared memory, up to all that the GPU allows.
@@ -31,7 +36,10 @@ impl Grid<'_> {
     /// Launches on another stream of the comm's GPU.
     #[inline]
     pub fn on(self, stream: &Arc<CudaStream>) -> Grid<'_> {
-        Grid { config: self.config, stream: Some(stream) }
+        Grid {
+            config: self.config,
+            stream: Some(stream),
+        }
     }
 
     #[inline]
@@ -53,7 +61,10 @@ fn volume((x, y, z): (u32, u32, u32)) -> u32 {
 impl From<LaunchConfig> for Grid<'_> {
     #[inline]
     fn from(config: LaunchConfig) -> Self {
-        Self { config, stream: None }
+        Self {
+            config,
+            stream: None,
+        }
     }
 }
 

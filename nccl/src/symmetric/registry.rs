@@ -22,7 +22,7 @@ use crate::{Comm, Error, Result};
 
 pub(super) enum Object {
     Window {
-        raw: usize,
+        handle: WindowHandle,
         memory: std::ops::Range<u64>,
         allocation: u64,
     },
@@ -132,7 +132,9 @@ pub(super) unsafe fn free(
     // SAFETY: the caller's promise.
     unsafe {
         match object {
-            Object::Window { raw, .. } => call!(nccl, ncclCommWindowDeregister(comm, *raw as _)),
+            Object::Window { handle, .. } => {
+                call!(nccl, ncclCommWindowDeregister(comm, handle.raw as _))
+            }
             Object::DevComm(dev) => {
                 Layout::of("free", nccl).map_or(Ok(()), |layout| layout.destroy(comm, &dev.1.raw))
             }
@@ -257,7 +259,7 @@ impl<'a> Step<'a> {
         let id = objects.next_id;
         objects.next_id += 1;
         let window = match &object {
-            Object::Window { raw, memory, .. } => Some((*raw as u64, memory.start)),
+            Object::Window { handle, memory, .. } => Some((*handle, memory.start)),
             Object::DevComm(_) => None,
         };
         let retired = Arc::<AtomicBool>::default();
@@ -281,7 +283,7 @@ pub(super) struct SymmetricTie {
     comm: Comm,
     id: u32,
     /// NCCL's handle and the address of the first byte.
-    window: Option<(u64, u64)>,
+    window: Option<(WindowHandle, u64)>,
     retired: Arc<AtomicBool>,
 }
 
@@ -294,12 +296,12 @@ impl Tie for SymmetricTie {
     }
 
     fn window(&self, core: &Core, address: u64) -> Option<WindowHandle> {
-        let (raw, start) = self
+        let (handle, start) = self
             .window
             .filter(|_| std::ptr::eq(&*self.comm.core, core))?;
         Some(WindowHandle {
-            raw,
             offset: address - start,
+            ..handle
         })
     }
 

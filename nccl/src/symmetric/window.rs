@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use cudarc::driver::sys;
+use cudarc::driver::{CudaStream, result, sys};
 
 use super::registry::{Object, Step, free};
 use crate::library::call;
@@ -31,10 +31,33 @@ pub enum Symmetric {}
 pub type Window<T> = Buffer<T, Symmetric>;
 
 /// NCCL's handle of a window, and a byte offset into it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct WindowHandle {
     pub(crate) raw: u64,
     pub(crate) offset: u64,
+    /// Where the LSA team's first rank has it, and how far apart the ranks are.
+    pub(crate) first: u64,
+    pub(crate) stride_4g: u32,
+}
+
+impl WindowHandle {
+    /// Reads NCCL's descriptor on an idle stream, unless `raw` is none.
+    fn read(raw: u64, stream: &CudaStream) -> Option<Self> {
+        // Later releases only add fields at its end.
+        let mut descriptor = [nccl_sys::ncclWindow_vidmem::default()];
+        // SAFETY: a window in device memory is such a struct, and a copy to pageable memory has
+        // finished when it returns.
+        let copy =
+            || unsafe { result::memcpy_dtoh_async(&mut descriptor, raw, stream.cu_stream()) }.ok();
+        is_device_address(raw).then(copy)??;
+        let [descriptor] = descriptor;
+        Some(Self {
+            raw,
+            offset: 0,
+            first: descriptor.lsaFlatBase as u64,
+            stride_4g: descriptor.stride4G,
+        })
+    }
 }
 
 /// A [`Window`], or a view of one, that a kernel can read.
@@ -221,6 +244,7 @@ impl Step<'_> {
         } else {
             nccl_sys::NCCL_WIN_DEFAULT
         };
+        let stream = core.stream.clone();
         let registered = core.set_up(CALL, move |inside| {
             let mut raw = std::ptr::null_mut();
             // SAFETY: the comm is live and locked, and the memory is kept below even on an error.
@@ -236,13 +260,17 @@ impl Step<'_> {
                     )
                 )
             }?;
-            let raw = raw as usize;
+            let raw = raw as u64;
+            let handle = WindowHandle::read(raw, &stream);
             let object = Object::Window {
-                raw,
+                handle: handle.unwrap_or(WindowHandle {
+                    raw,
+                    ..Default::default()
+                }),
                 memory: address..address + bytes as u64,
                 allocation,
             };
-            if is_device_address(raw as u64) {
+            if handle.is_some() {
                 return Ok(Some(object));
             }
             // Without symmetric memory NCCL reports success, and gives null or a host pointer.
