@@ -123,7 +123,7 @@ pub type Listen = unsafe extern "C" fn(
 #[repr(C)]
 pub struct Net {
     /// The network's name.
-    pub name: &'static c_char,
+    pub name: *const c_char,
     /// Starts an instance for one communicator.
     pub init: unsafe extern "C" fn(
         instance: *mut Handle,
@@ -212,7 +212,7 @@ pub struct Net {
 #[repr(C)]
 pub struct Gin {
     /// The network's name.
-    pub name: &'static c_char,
+    pub name: *const c_char,
     /// Starts an instance for one communicator.
     pub init:
         unsafe extern "C" fn(instance: *mut Handle, comm_id: u64, logger: Option<Logger>) -> Status,
@@ -288,6 +288,11 @@ pub struct Gin {
     /// Ends an instance.
     pub finalize: Close,
 }
+
+// SAFETY: a table never changes, and its name is a static string.
+unsafe impl Sync for Net {}
+// SAFETY: as above.
+unsafe impl Sync for Gin {}
 
 const _: () = {
     assert!(size_of::<Properties>() == 112);

@@ -1,16 +1,14 @@
 //! What the network and GIN halves share: instances, the one adapter, and its listeners.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 
 use crate::abi::{HOST_MEMORY, Handle, Logger, OFFLOAD_NONE, Properties, Status};
-use crate::error::{entry, set_logger};
+use crate::error::{Result, entry, set_logger};
 use crate::registry::{Registry, unique_handle};
 use crate::socket::{Address, Listener};
 
 pub const NAME: &CStr = c"Loopback";
-// SAFETY: the pointer is to a static string.
-pub const NAME_FOR_TABLES: &c_char = unsafe { &*NAME.as_ptr() };
 
 /// NCCL reads a message's size into an `int`.
 pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
@@ -43,7 +41,7 @@ pub static LISTENERS: Registry<Listener> = Registry::new();
 ///
 /// # Safety
 /// `out` is writable.
-pub unsafe fn answer<T>(out: *mut T, body: impl FnOnce() -> crate::error::Result<T>) -> Status {
+pub unsafe fn answer<T>(out: *mut T, body: impl FnOnce() -> Result<T>) -> Status {
     entry(|| {
         let value = body()?;
         // SAFETY: the caller's promise.

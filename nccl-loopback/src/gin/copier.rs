@@ -10,11 +10,17 @@ use std::ffi::{c_int, c_uint};
 use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use super::driver::{self, Object};
+use super::driver::{self, Object, RowCopy, Rows};
 use crate::error::Result;
 
 const STREAM_NON_BLOCKING: c_uint = 1;
 const CAPTURE_MODE_RELAXED: c_int = 2;
+
+/// The driver gives an upload below this size to the compute engine, where it waits over 2 ms for
+/// the application's time slice to end. One of two separate rows takes a copy engine, and 8 µs.
+const SMALL_UPLOAD_BYTES: usize = 32 << 10;
+/// The length of each of the two rows in which small uploads are laid out.
+const ROW_BYTES: usize = 128 << 10;
 
 struct CudaContext(Object);
 
@@ -74,7 +80,9 @@ impl Drop for CudaContext {
 pub struct Copier {
     context: Arc<CudaContext>,
     stream: Object,
+    /// The two rows, then the owner's memory.
     pinned: *mut u8,
+    row_used: usize,
     busy: bool,
 }
 
@@ -88,25 +96,47 @@ impl Copier {
             context: CudaContext::for_current_device()?,
             stream: ptr::null_mut(),
             pinned: ptr::null_mut(),
+            row_used: 0,
             busy: false,
         };
         // SAFETY: both results have a place.
         copier.context.run(|| unsafe {
             driver::create_stream(&mut copier.stream, STREAM_NON_BLOCKING)?;
-            driver::allocate_pinned(&mut copier.pinned, pinned_bytes, 0)
+            driver::allocate_pinned(&mut copier.pinned, 2 * ROW_BYTES + pinned_bytes, 0)
         })?;
         Ok(copier)
     }
 
     pub fn pinned(&self) -> *mut u8 {
-        self.pinned
+        self.pinned.wrapping_add(2 * ROW_BYTES)
     }
 
     /// # Safety
     /// Both ranges stay valid, and `from` unchanged, until the copier is idle.
     pub unsafe fn upload(&mut self, to: u64, from: *const u8, bytes: usize) -> Result {
+        if !(2..SMALL_UPLOAD_BYTES).contains(&bytes)
+            || self.row_used + bytes.div_ceil(2) > ROW_BYTES
+        {
+            // SAFETY: the caller's promise.
+            return self.start(|stream| unsafe { driver::upload(to, from, bytes, stream) });
+        }
+        // SAFETY: both parts are within the caller's ranges, and the rows have room for them.
+        unsafe {
+            self.upload_as_rows(to, from, bytes / 2)?;
+            if bytes % 2 == 1 {
+                self.upload_as_rows(to + bytes as u64 - 2, from.add(bytes - 2), 1)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a word in one piece, so that a kernel never sees half of it.
+    ///
+    /// # Safety
+    /// The word is aligned, and stays valid until the copier is idle.
+    pub unsafe fn write_word(&mut self, to: u64, value: u64) -> Result {
         // SAFETY: the caller's promise.
-        self.start(|stream| unsafe { driver::upload(to, from, bytes, stream) })
+        self.start(|stream| unsafe { driver::write_word(stream, to, value, 0) })
     }
 
     /// # Safety
@@ -120,6 +150,9 @@ impl Copier {
         // SAFETY: the stream is alive.
         let query = || unsafe { driver::query_stream(self.stream) };
         self.busy = self.busy && !self.context.run(query)?;
+        if !self.busy {
+            self.row_used = 0;
+        }
         Ok(!self.busy)
     }
 
@@ -131,6 +164,27 @@ impl Copier {
             self.context.run(wait)?;
         }
         Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Self::upload`] of twice `row_bytes`, and the rows have that much room.
+    unsafe fn upload_as_rows(&mut self, to: u64, from: *const u8, row_bytes: usize) -> Result {
+        let first = self.pinned.wrapping_add(self.row_used);
+        self.row_used += row_bytes;
+        let copy = RowCopy {
+            from: Rows::on_host(first, ROW_BYTES),
+            to: Rows::on_device(to, row_bytes),
+            row_bytes,
+            rows: 2,
+        };
+        // SAFETY: the caller's promise. This part of the rows is unused until the copier is idle.
+        unsafe {
+            first.copy_from(from, row_bytes);
+            first
+                .add(ROW_BYTES)
+                .copy_from(from.add(row_bytes), row_bytes);
+            self.start(|stream| driver::upload_rows(&copy, stream))
+        }
     }
 
     fn start(&mut self, copy: impl FnOnce(Object) -> Result<bool>) -> Result {

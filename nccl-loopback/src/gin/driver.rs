@@ -12,6 +12,48 @@ const NOT_READY: c_int = 600;
 /// A context or a stream.
 pub type Object = *mut c_void;
 
+/// One side of a [`RowCopy`].
+#[repr(C)]
+#[derive(Default)]
+pub struct Rows {
+    origin: [usize; 2],
+    kind: c_uint,
+    host: usize,
+    device: u64,
+    array: usize,
+    pitch: usize,
+}
+
+impl Rows {
+    pub fn on_host(start: *const u8, pitch: usize) -> Self {
+        let (kind, host) = (1, start.expose_provenance());
+        Self {
+            kind,
+            host,
+            pitch,
+            ..Self::default()
+        }
+    }
+
+    pub fn on_device(device: u64, pitch: usize) -> Self {
+        Self {
+            kind: 2,
+            device,
+            pitch,
+            ..Self::default()
+        }
+    }
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+pub struct RowCopy {
+    pub from: Rows,
+    pub to: Rows,
+    pub row_bytes: usize,
+    pub rows: usize,
+}
+
 unsafe extern "C" {
     fn dlopen(name: *const c_char, flags: c_int) -> Object;
     fn dlsym(library: Object, name: *const c_char) -> Object;
@@ -58,6 +100,8 @@ driver! {
     query_stream = c"cuStreamQuery"(stream: Object);
     wait_for_stream = c"cuStreamSynchronize"(stream: Object);
     upload = c"cuMemcpyHtoDAsync_v2"(to: u64, from: *const u8, bytes: usize, stream: Object);
+    upload_rows = c"cuMemcpy2DAsync_v2"(copy: *const RowCopy, stream: Object);
+    write_word = c"cuStreamWriteValue64_v2"(stream: Object, to: u64, value: u64, flags: c_uint);
     download = c"cuMemcpyDtoHAsync_v2"(to: *mut u8, from: u64, bytes: usize, stream: Object);
 }
 

@@ -29,7 +29,7 @@ use crate::socket::Address;
 /// The table that NCCL looks up as `ncclGinPlugin_v11`.
 #[unsafe(export_name = "ncclGinPlugin_v11")]
 pub static GIN_PLUGIN: Gin = Gin {
-    name: adapter::NAME_FOR_TABLES,
+    name: adapter::NAME.as_ptr(),
     init: adapter::init,
     devices: adapter::devices,
     get_properties,

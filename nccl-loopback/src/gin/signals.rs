@@ -9,8 +9,8 @@ use crate::error::Result;
 
 const MAX_PER_ROUND: usize = 256;
 
-/// The words read, then the sums. The sums are apart so that the next round need not wait for them.
-pub const SCRATCH_BYTES: usize = 2 * MAX_PER_ROUND * size_of::<u64>();
+/// Pinned memory for the words that a round reads.
+pub const SCRATCH_BYTES: usize = MAX_PER_ROUND * size_of::<u64>();
 
 struct Addition {
     address: u64,
@@ -68,13 +68,11 @@ impl Signals {
     /// # Safety
     /// The copier has been idle since the last [`Self::add`].
     pub unsafe fn publish(&mut self, copier: &mut Copier) -> Result {
-        for (index, addition) in self.additions.iter().enumerate() {
-            let (old, new) = (self.slot(addition.first), self.slot(MAX_PER_ROUND + index));
-            // SAFETY: both slots are aligned scratch that no copy is using, and `new` next changes
-            // after the copier has been idle again. `add`'s caller vouches for the word.
+        for addition in &self.additions {
+            // SAFETY: the slot's download has finished. `add`'s caller vouches for the word.
             unsafe {
-                new.write(old.read().wrapping_add(addition.total));
-                copier.upload(addition.address, new.cast(), 8)?;
+                let old = self.slot(addition.first).read();
+                copier.write_word(addition.address, old.wrapping_add(addition.total))?;
             }
         }
         self.additions.clear();

@@ -17,7 +17,7 @@ use crate::socket::{Address, Socket};
 /// The table that NCCL looks up as `ncclNetPlugin_v11`.
 #[unsafe(export_name = "ncclNetPlugin_v11")]
 pub static NET_PLUGIN: Net = Net {
-    name: adapter::NAME_FOR_TABLES,
+    name: adapter::NAME.as_ptr(),
     init,
     devices: adapter::devices,
     get_properties,
