@@ -14,7 +14,7 @@ use crate::{
     Cause, Error, Failure, Mark, Options, Placement, Recorder, UniqueId,
     digest::mix,
     engine::{FLOOD_LIMIT, Kin, Plan, Roster, Status, Step},
-    net::{Identity, Network, Secret},
+    net::{Identity, Network, Secret, allow_connections},
     node::Node,
     rendezvous::{self, Admission, Deadline, Directory, Host, Invitation, check_rank},
     vars::Vars,
@@ -78,6 +78,7 @@ impl Channel {
         check_rank(0, size)?;
         let network = Network::new(&Vars::of_this_process())?;
         let ip = network.loopback();
+        allow_connections(size.saturating_mul(2 * size));
         let listeners = (0..size)
             .map(|_| network.listen(ip))
             .collect::<Result<Vec<_>, _>>()?;
@@ -128,6 +129,8 @@ impl Channel {
         }: Admission,
         o: &Options,
     ) -> Result<Self, Error> {
+        // A rank may send to any other.
+        allow_connections(directory.size());
         let directory = Arc::new(directory);
         let members = (0..directory.size()).collect();
         let roster = Roster::new(&o.name, me.rank, members, directory.clone());

@@ -27,6 +27,8 @@ mod options;
 mod placement;
 mod recorder;
 mod rendezvous;
+#[cfg(test)]
+mod simulation;
 pub mod trace;
 mod unique_id;
 mod vars;

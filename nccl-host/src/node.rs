@@ -1,13 +1,14 @@
 //! A rank's presence in one job: the engine, its connections and the thread that serves them.
 
 use std::{
+    cell::Cell,
     io::{self, ErrorKind},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
-        Arc, OnceLock,
+        Arc,
         atomic::{AtomicU64, Ordering},
     },
-    thread::{self, JoinHandle, ThreadId},
+    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
@@ -35,6 +36,11 @@ const GOODBYE: Duration = Duration::from_millis(100);
 const TRACE: Duration = Duration::from_secs(2);
 const EVENTS: usize = 256;
 
+thread_local! {
+    /// The node that this thread serves. Unlike `thread::current`, it can be read during exit.
+    static SERVING: Cell<*const Node> = const { Cell::new(std::ptr::null()) };
+}
+
 struct State {
     engine: Engine,
     mesh: Mesh,
@@ -53,7 +59,6 @@ pub(crate) struct Node {
     /// Nanoseconds after `born`: all that had arrived by then has been handled.
     served: AtomicU64,
     thread: Mutex<Option<JoinHandle<()>>>,
-    thread_id: OnceLock<ThreadId>,
 }
 
 impl State {
@@ -119,7 +124,6 @@ impl Node {
                 born,
                 served: AtomicU64::new(0),
                 thread: Mutex::new(None),
-                thread_id: OnceLock::new(),
             });
             let opened = open(&node);
             let builder = thread::Builder::new().name("nccl-host".into());
@@ -161,7 +165,7 @@ impl Node {
     }
 
     fn is_own_thread(&self) -> bool {
-        self.thread_id.get() == Some(&thread::current().id())
+        std::ptr::eq(SERVING.get(), self)
     }
 
     /// Blocks until `ready` gives something, which the engine's own deadlines must ensure.
@@ -200,17 +204,16 @@ impl Node {
 
     /// Waits for the flight records, and for the thread if no comm is left.
     pub fn await_end(&self) {
+        let deadline = Deadline::after(2 * FLUSH);
         let mut state = self.state.lock();
-        while state.engine.is_empty() && !state.ended && !self.is_own_thread() {
-            if self.thread.lock().is_none()
-                || self.changed.wait_for(&mut state, 2 * FLUSH).timed_out()
-            {
-                break;
-            }
+        let is_ending = state.engine.is_empty() && !self.is_own_thread();
+        while let Some(left) = deadline.left().filter(|_| is_ending && !state.ended) {
+            self.changed.wait_for(&mut state, left);
         }
-        let thread = state.ended.then(|| self.thread.lock().take()).flatten();
+        let thread = (is_ending && state.ended).then(|| self.thread.lock().take());
         drop(state);
-        if let Some(thread) = thread {
+        if let Some(thread) = thread.flatten() {
+            // It has caught its own panics.
             let _ = thread.join();
         }
         self.await_trace();
@@ -225,7 +228,7 @@ impl Node {
     }
 
     fn run(&self, mut poll: Poll, timer: &FineTimer) {
-        self.thread_id.get_or_init(|| thread::current().id());
+        SERVING.set(self);
         let mut events = Events::with_capacity(EVENTS);
         let mut serve_until = |done: &dyn Fn(&State) -> bool, limit: Duration| {
             let deadline = Deadline::after(limit);

@@ -212,15 +212,13 @@ impl Engine {
         let comm = self.comms.get_mut(&id).ok_or(Error::Excluded)?;
         let (roster, family) = (&comm.circle.roster, &self.families[&comm.family]);
         let failure = family.circle.alarm.as_ref().map(|alarm| &alarm.failure);
-        let stall = failure.filter(|it| matches!(it.cause, Cause::TimedOut { .. } | Cause::Silent));
-        let named = stall.iter().flat_map(|failure| &failure.culprits);
         let alive = |group: &Vec<usize>| group.iter().filter(|&&it| !self.cx.is_gone(it)).count();
         let attempt = Attempt {
             since: self.cx.now,
             limit,
-            named: named
-                .filter_map(|culprit| roster.rank_of(culprit.job_rank))
-                .collect(),
+            named: failure
+                .map(|failure| roster.stalled_by(failure))
+                .unwrap_or_default(),
             // The rivals of a whole family say nothing of a majority within a part of it.
             rivals: match roster.size() == family.circle.roster.size() {
                 true => family.rivals.iter().map(alive).max().unwrap_or(0),
@@ -253,6 +251,7 @@ impl Engine {
     }
 
     /// The process is exiting with comms that were not dropped.
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
     pub fn exit(&mut self) {
         for id in self.comms.keys().copied().collect::<Vec<_>>() {
             self.start_leaving(id, Leaving::Exiting(self.cx.now));

@@ -121,8 +121,7 @@ impl Circle {
     }
 
     /// Tells the members that this rank has talked to. The rest find out when they first write.
-    pub fn close(&self, cx: &mut Context, went_on: bool) {
-        let message = Message::To(self.id, Body::Closed { went_on });
+    pub fn tell_acquaintances(&self, cx: &mut Context, message: Message) {
         cx.outbox.push(Letter {
             to: self.roster.members.clone(),
             message,

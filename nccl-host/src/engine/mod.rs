@@ -1,6 +1,7 @@
 //! The protocol between ranks, with no sockets, threads or clocks: events and calls go in, letters
 //! and chores come out.
 
+mod absent;
 mod calls;
 mod circle;
 mod comm;
@@ -38,10 +39,6 @@ use crate::{
     wire::{Body, Id, Message},
 };
 
-/// How many closed comms and families are still answered for.
-const TOMBSTONES: usize = 1024;
-/// How many messages are kept for comms that this rank has yet to make.
-const EARLY: usize = 1 << 14;
 /// The longest that the engine goes without [`Engine::advance`].
 const IDLE: Duration = Duration::from_millis(100);
 const BUSY: Duration = Duration::from_millis(10);
@@ -178,26 +175,6 @@ impl Engine {
                 for notice in notices(circle, &self.families[&comm.family].circle) {
                     cx.send([circle.roster.members[rank]], notice);
                 }
-            }
-        }
-    }
-
-    fn deliver_to_absent(&mut self, id: Id, job_rank: usize, body: Body) {
-        match self.tombstones.iter().find(|(closed, _)| *closed == id) {
-            // Answering these could go back and forth between two tombstones.
-            Some(_) if matches!(body, Body::Closed { .. } | Body::Decided(_)) => {}
-            Some((_, replies)) => {
-                let is_alarm = matches!(body, Body::Failed(_));
-                let skipped = if is_alarm { replies.len() - 1 } else { 0 };
-                for reply in &replies[skipped..] {
-                    self.cx.send([job_rank], reply.clone());
-                }
-            }
-            None => {
-                if self.early.len() == EARLY {
-                    self.early.pop_front();
-                }
-                self.early.push_back((id, job_rank, body));
             }
         }
     }
@@ -342,34 +319,6 @@ impl Engine {
         if comm.try_to_leave(&mut self.cx) {
             self.close(id);
         }
-    }
-
-    fn close(&mut self, id: Id) {
-        let Some(comm) = self.comms.remove(&id) else {
-            return;
-        };
-        let mut replies = notices(&comm.circle, &self.families[&comm.family].circle);
-        let decided = comm.recovery.and_then(|recovery| recovery.decided);
-        replies.extend(decided.map(|ballot| Message::To(id, Body::Decided(Box::new(ballot)))));
-        comm.circle.close(&mut self.cx, comm.went_on);
-        self.bury(id, replies, comm.went_on);
-        // A callback may own a channel, whose `Drop` takes the lock.
-        self.cx.chores.push(Box::new(move || drop(comm.callbacks)));
-
-        if members_of(&self.comms, comm.family).is_empty()
-            && let Some(family) = self.families.remove(&comm.family)
-        {
-            family.circle.close(&mut self.cx, false);
-            self.bury(comm.family, Vec::new(), false);
-        }
-    }
-
-    fn bury(&mut self, id: Id, mut replies: Vec<Message>, went_on: bool) {
-        replies.push(Message::To(id, Body::Closed { went_on }));
-        if self.tombstones.len() == TOMBSTONES {
-            self.tombstones.pop_front();
-        }
-        self.tombstones.push_back((id, replies));
     }
 
     /// How soon [`advance`](Self::advance) should run again if nothing arrives.

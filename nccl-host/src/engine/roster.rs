@@ -105,6 +105,29 @@ impl Roster {
         }
     }
 
+    /// The ranks that `failure` names as stalled. A silent host stalls all its ranks.
+    pub fn stalled_by(&self, failure: &Failure) -> Vec<usize> {
+        let culprits = failure.culprits.iter().map(|culprit| culprit.job_rank);
+        match failure.cause {
+            Cause::TimedOut { .. } => culprits
+                .filter_map(|job_rank| self.rank_of(job_rank))
+                .collect(),
+            Cause::Silent => {
+                let host_of = |job_rank| {
+                    self.directory
+                        .ranks
+                        .get(job_rank)
+                        .map(|seat: &(_, _)| seat.0)
+                };
+                let hosts: Vec<_> = culprits.map(host_of).collect();
+                (0..self.size())
+                    .filter(|&rank| hosts.contains(&host_of(self.members[rank])))
+                    .collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
     pub fn blame(&self, ranks: impl IntoIterator<Item = usize>, cause: Cause) -> Failure {
         let culprit = |rank| Culprit {
             rank,

@@ -1,5 +1,6 @@
 //! Authenticated TCP connections between ranks.
 
+mod file_limit;
 mod handshake;
 mod interface;
 mod link;
@@ -7,6 +8,7 @@ mod lobby;
 mod mesh;
 mod timer;
 
+pub(crate) use file_limit::allow_connections;
 pub(crate) use handshake::{Identity, Secret};
 pub(crate) use interface::{Network, listen_on_first_free};
 pub(crate) use link::{End, Link};

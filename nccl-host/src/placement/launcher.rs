@@ -145,8 +145,13 @@ impl Dialect {
 /// Whether this process was typed into the shell of `salloc` or `srun --pty`.
 fn is_slurm_shell(vars: &Vars) -> bool {
     let number = |name| vars.get(name).and_then(|text| text.parse::<u32>().ok());
+    // A step started from such a shell inherits SLURM_PTY_PORT, but its tasks get no terminal.
+    let has_terminal = |task: u32| {
+        let input = std::fs::read_link(format!("/proc/{task}/fd/0"));
+        input.is_ok_and(|path| path.starts_with("/dev/pts"))
+    };
     let under_terminal_task = vars.get("SLURM_PTY_PORT").is_some()
-        && number("SLURM_PROCID") == Some(0)
-        && number("SLURM_TASK_PID") != Some(std::process::id());
+        && number("SLURM_TASK_PID")
+            .is_some_and(|task| task != std::process::id() && has_terminal(task));
     under_terminal_task || number("SLURM_STEP_ID").is_none_or(|step| step >= SLURM_SPECIAL_STEPS)
 }

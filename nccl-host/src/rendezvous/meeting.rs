@@ -11,7 +11,7 @@ use mio::{Events, Poll, Token, net::TcpListener};
 use super::{Directory, Host, Request, Verdict, check_rank, door::Door};
 use crate::{
     Error,
-    net::{Identity, Lobby, Secret},
+    net::{Identity, Lobby, Secret, allow_connections},
     wire::{self, Frame},
 };
 
@@ -136,7 +136,13 @@ impl Meeting {
             (_, Some(_)) => None,
             (_, None) => {
                 self.size = Some(size);
-                allow_connections(size).err()
+                let limit = allow_connections(size);
+                (limit <= size as u64).then(|| {
+                    format!(
+                        "the meeting point needs a connection from each of {size} ranks, \
+                         but its process may open only {limit} files (ulimit -Hn)"
+                    )
+                })
             }
         };
         if let Some(problem) = problem {
@@ -196,35 +202,4 @@ impl Meeting {
             link.send(verdict);
         }
     }
-}
-
-/// Makes room for a connection from every rank. NCCL's own meeting point raises the limit too.
-#[cfg(target_os = "linux")]
-fn allow_connections(size: usize) -> Result<(), String> {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let size = size as u64;
-    if let Some(maximum) = maximum.filter(|&maximum| maximum <= size) {
-        return Err(format!(
-            "the meeting point needs a connection from each of {size} ranks, \
-             but its process may open only {maximum} files (ulimit -Hn)"
-        ));
-    }
-    if current.is_some_and(|current| current < 4 * size) {
-        setrlimit(
-            Resource::Nofile,
-            Rlimit {
-                current: maximum,
-                maximum,
-            },
-        )
-        .map_err(|error| format!("cannot raise the limit on open files: {error}"))?;
-    }
-    Ok(())
-}
-
-#[cfg(not(target_os = "linux"))]
-fn allow_connections(_: usize) -> Result<(), String> {
-    Ok(())
 }

@@ -112,6 +112,10 @@ impl Job {
         }
     }
 
+    pub fn pid(&self, rank: usize) -> u32 {
+        self.processes[rank].0.id()
+    }
+
     pub fn kill(&mut self, rank: usize) {
         self.processes[rank].0.kill().unwrap();
         self.processes[rank].0.wait().unwrap();

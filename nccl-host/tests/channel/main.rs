@@ -8,6 +8,7 @@ mod family;
 mod job;
 mod matching;
 mod meeting;
+mod partition;
 mod placement;
 mod processes;
 mod recovery;

@@ -232,7 +232,11 @@ fn both_mpiruns_start_two_jobs_at_once_and_win_over_an_outer_launcher() {
             channel.all_gather("job", job.as_bytes()).unwrap(),
             [job.as_bytes(); 3]
         );
-        assert_eq!(placement.local_rank, placement.rank);
+        let mut devices = channel
+            .all_gather("device", &[placement.device(8) as u8])
+            .unwrap();
+        devices.sort();
+        assert_eq!(devices, [[0], [1], [2]]);
         say(format_args!("{:?}", placement.launcher));
     });
     for (variable, default, flags, launcher) in [

@@ -26,8 +26,8 @@ fn the_innermost_launcher_decides() {
         (&[SBATCH], (Alone, 0, 1, 0)),
         (&[SRUN, "SLURM_STEP_ID=4294967290"], (Alone, 0, 1, 0)),
         (
-            &[SRUN, "SLURM_PROCID=0 SLURM_PTY_PORT=5 SLURM_TASK_PID=0"],
-            (Alone, 0, 1, 0),
+            &[SRUN, "SLURM_PTY_PORT=5 SLURM_TASK_PID=0"],
+            (Slurm, 9, 16, 1),
         ),
         (&[SRUN], (Slurm, 9, 16, 1)),
         (&[SBATCH, OPEN_MPI], (OpenMpi, 2, 4, 2)),
@@ -102,4 +102,28 @@ fn a_bad_environment_is_named() {
         let error = place(environments).unwrap_err().to_string();
         assert!(error.starts_with(message), "{error}");
     }
+}
+
+#[test]
+fn a_program_typed_into_the_shell_of_srun_is_alone() {
+    let terminal = std::fs::File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/ptmx")
+        .unwrap();
+    rustix::pty::unlockpt(&terminal).unwrap();
+    let flags = rustix::pty::OpenptFlags::RDWR | rustix::pty::OpenptFlags::NOCTTY;
+    let input = rustix::pty::ioctl_tiocgptpeer(&terminal, flags).unwrap();
+    let mut shell = std::process::Command::new("sleep")
+        .arg("60")
+        .stdin(input)
+        .spawn()
+        .unwrap();
+    let placement = place(&[
+        SRUN,
+        &format!("SLURM_PTY_PORT=5 SLURM_TASK_PID={}", shell.id()),
+    ]);
+    shell.kill().unwrap();
+    shell.wait().unwrap();
+    assert_eq!(placement.unwrap().launcher, Launcher::Alone);
 }

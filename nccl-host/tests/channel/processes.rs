@@ -24,7 +24,7 @@ fn join(placement: &Placement, options: &Options) -> Channel {
 }
 
 /// Recovers until a comm works, and says who is in it.
-fn go_on(mut channel: Channel) {
+pub fn go_on(mut channel: Channel) {
     loop {
         channel = match channel.recover(&Options::default()) {
             Ok((new, _)) => new,

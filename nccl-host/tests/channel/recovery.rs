@@ -78,8 +78,10 @@ fn a_rank_that_never_comes_is_out_at_the_limit() {
 #[test]
 fn a_rank_named_as_stalled_is_not_waited_for_again() {
     let channels = world(3);
-    each(&channels[1..], |channel| {
+    for channel in &channels[1..] {
         channel.recorder().record(&all_reduce(1));
+    }
+    each(&channels[1..], |channel| {
         assert_eq!(channel.time_out("wait").ranks(), [0]);
         exercise(&recover(channel).0);
     });
