@@ -1,6 +1,7 @@
 //! The `nccl` command.
 
 mod run;
+mod trace;
 
 use std::process::ExitCode;
 
@@ -15,12 +16,15 @@ enum Command {
     Run(run::Args),
     /// Get NVIDIA's NCCL, and its compiler, into the cache where programs look for them
     Fetch(fetch::Args),
+    /// Say who was waited for, and where, from the flight records of a job that failed
+    Trace(trace::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Run(args) => run::run(&args),
         Command::Fetch(args) => fetch::run(&args).map(|()| 0),
+        Command::Trace(args) => trace::run(&args).map(|()| 0),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         note!("error: {error:#}");

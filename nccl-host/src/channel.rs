@@ -45,6 +45,7 @@ struct Offspring {
     gather: u64,
     children: HashMap<u64, u64>,
     successors: HashMap<u64, u64>,
+    siblings: HashMap<u64, u64>,
 }
 
 impl Channel {
@@ -263,6 +264,14 @@ impl Channel {
             roster,
             o,
         ))
+    }
+
+    /// Another channel of the same ranks, which all must call this equally often. It waits for
+    /// nobody. The two are of different families, so neither's failure is the other's.
+    pub fn sibling(&self, o: &Options) -> Result<Self, Error> {
+        let roster = self.select(&(0..self.size()).collect::<Vec<_>>(), o)?;
+        let id = next_id(&mut self.offspring.lock().siblings, mix(self.id, [4]), &[]);
+        Ok(Self::open(&self.node, id, Kin::First, roster, o))
     }
 
     fn select(&self, ranks: &[usize], o: &Options) -> Result<Arc<Roster>, Error> {

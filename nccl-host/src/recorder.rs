@@ -50,7 +50,8 @@ impl Recorder {
         )
     }
 
-    /// Copies the call into a ring that the I/O thread empties.
+    /// Copies the call into a ring that the I/O thread empties. Record a group's collectives before
+    /// its sends and receives: both ends of a transfer must come after equally many.
     ///
     /// Only a caller that fills the ring first takes a lock, to empty it. One that has 262,144
     /// calls unmatched waits until its peers catch up or the comm fails.
@@ -59,6 +60,26 @@ impl Recorder {
         self.count += 1;
         if self.ring.push(*call).is_err() {
             self.record_when_there_is_room(call);
+        }
+        self.prefetch_next_slot();
+    }
+
+    /// The I/O thread's core read that slot last, and taking it back would stall the next call.
+    #[inline]
+    fn prefetch_next_slot(&mut self) {
+        #[cfg(target_arch = "x86_64")]
+        if let Ok(mut next) = self.ring.write_chunk_uninit(1) {
+            let last_byte = next
+                .as_mut_slices()
+                .0
+                .as_ptr_range()
+                .end
+                .wrapping_byte_sub(1);
+            // SAFETY: a prefetch changes nothing that a program can see.
+            #[allow(unsafe_code)]
+            unsafe {
+                std::arch::asm!("prefetchw [{}]", in(reg) last_byte, options(nostack, readonly, preserves_flags));
+            }
         }
     }
 
@@ -70,17 +91,6 @@ impl Recorder {
         }
         // Still full only if the comm is closed, and then the call is never confirmed.
         let _ = self.ring.push(*call);
-    }
-
-    /// Records the calls of one group. Ranks may place a group's sends and receives anywhere among
-    /// its collectives, so they are all recorded after them.
-    pub fn record_group<'a>(&mut self, calls: impl Iterator<Item = &'a Call> + Clone) {
-        for collectives in [true, false] {
-            let part = calls
-                .clone()
-                .filter(|call| call.kind.is_collective() == collectives);
-            part.for_each(|call| self.record(call));
-        }
     }
 
     /// A mark for everything recorded so far.

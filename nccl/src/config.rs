@@ -14,7 +14,7 @@ use crate::{Error, Result, environment};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 /// Longer limits mean "never", and are cut to this so that adding them to a time cannot overflow.
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+pub(crate) const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 /// NCCL's `MAXCHANNELS`.
 const MOST_CHANNELS: u32 = 64;
 
@@ -249,7 +249,7 @@ fn resolve_timeout(
     if timeout.is_zero() {
         return Err(Error::invalid(call, "`timeout` must be above 0, but is 0"));
     }
-    Ok(timeout.min(LONGEST_TIMEOUT))
+    Ok(timeout.min(FOREVER))
 }
 
 /// NCCL keeps a comm's name by pointer, even past `ncclCommDestroy`, so each distinct one is kept.
@@ -281,7 +281,7 @@ mod tests {
         assert_eq!(read("30").unwrap(), Duration::from_secs(30));
         assert_eq!(read("0.5").unwrap(), Duration::from_millis(500));
         assert_eq!(read("30 s").unwrap(), Duration::from_secs(30));
-        assert_eq!(read("inf").unwrap(), LONGEST_TIMEOUT);
+        assert_eq!(read("inf").unwrap(), FOREVER);
         for bad in ["0", "-1", "soon", "500ms", "NaN"] {
             assert!(read(bad).unwrap_err().to_string().contains(bad));
         }

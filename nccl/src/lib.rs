@@ -48,7 +48,8 @@ pub use kernel::Grid;
 pub use kernel::rt as kernel_rt;
 pub use library::{device_count, version};
 pub use memory::{
-    Access, AsDType, Buffer, DeviceMemory, KernelArg, Local, Source, Target, View, ViewMut,
+    Access, AsDType, Buffer, DeviceMemory, KernelArg, Local, Source, SplitError, Target, View,
+    ViewMut,
 };
 pub use nccl_host::{Cause, Failure, UniqueId};
 pub use nccl_sys::Version;

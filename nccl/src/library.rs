@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use nccl_sys::{Library, Version, ncclResult_t};
 
-use crate::{NcclError, Result};
+use crate::{Error, NcclError, Result};
 
 /// cudarc panics on a missing symbol, so the newest ones that this crate reaches are looked up first.
 const DRIVER_SYMBOLS: &[&str] = &[
@@ -26,13 +26,17 @@ pub fn version() -> Result<Version> {
 
 /// How many GPUs this process sees. Unlike cudarc's, it gives an error where there is no driver.
 pub fn device_count() -> Result<usize> {
-    nccl_sys::probe_driver()?.require(DRIVER_SYMBOLS)?;
-    Ok(cudarc::driver::CudaContext::device_count()? as usize)
+    let driver = nccl_sys::probe_driver()?;
+    driver.require(DRIVER_SYMBOLS)?;
+    Ok(driver.device_count())
 }
 
 /// Loads the driver and NCCL. Nothing may call cudarc before this has succeeded.
 pub(crate) fn load() -> Result<&'static Library> {
-    device_count()?;
+    if device_count()? == 0 {
+        let reason = "this process sees no GPU; check `nvidia-smi` and CUDA_VISIBLE_DEVICES";
+        return Err(Error::unsupported("init", reason));
+    }
     Ok(nccl_sys::load()?)
 }
 

@@ -6,10 +6,14 @@ use tracing::subscriber::NoSubscriber;
 
 /// Sends a warning to `tracing`, or to standard error where the program has no subscriber.
 pub(crate) fn warn(message: impl Display) {
+    tracing::warn!("{message}");
+    unless_traced(message);
+}
+
+/// For what has already gone to `tracing`.
+pub(crate) fn unless_traced(message: impl Display) {
     if tracing::dispatcher::get_default(|dispatch| dispatch.is::<NoSubscriber>()) {
         to_stderr(message);
-    } else {
-        tracing::warn!("{message}");
     }
 }
 

@@ -39,6 +39,11 @@ impl Quirks {
         self.version < Version::new(2, 29, 0)
     }
 
+    /// Whether freeing a comm leaves its windows alone, so that they can be leaked safely.
+    pub fn frees_no_windows_itself(self) -> bool {
+        self.version < Version::new(2, 29, 0)
+    }
+
     /// NCCL is built without its one-rank scaling kernel for FP8, and the error would end the comm.
     pub fn can_scale_on_one_rank(self, dtype: DType) -> bool {
         !dtype.is_fp8()

@@ -21,6 +21,8 @@ pub const DEVICE_API_RELEASES: [Version; 3] =
 pub enum Tool {
     /// Whichever MPI the `mpi` crate builds with.
     Mpi,
+    /// The launchers of both MPIs, which the rendezvous is tested under.
+    Launchers,
     Libclang,
     /// nvcc's host compiler.
     Cxx,
@@ -31,6 +33,7 @@ impl Tool {
     fn is_installed(self) -> bool {
         match self {
             Self::Mpi => has("mpicc") && has("mpirun"),
+            Self::Launchers => has("mpirun.openmpi") && has("mpirun.mpich"),
             Self::Libclang => {
                 let exists =
                     |pattern| glob::glob(pattern).is_ok_and(|mut found| found.next().is_some());
@@ -50,6 +53,7 @@ impl Tool {
     fn debian_packages(self) -> &'static [&'static str] {
         match self {
             Self::Mpi => &["libopenmpi-dev", "openmpi-bin", "pkg-config"],
+            Self::Launchers => &["openmpi-bin", "mpich"],
             Self::Libclang => &["libclang-dev"],
             Self::Cxx => &["g++"],
             Self::Pip => &["python3-pip"],

@@ -23,6 +23,7 @@ pub fn test(args: &Args) -> Result<()> {
     let backend = args.choice.resolve()?;
     println!("testing on: {}", backend.name());
     setup::all_features()?;
+    setup::install(&[setup::Tool::Launchers])?;
     let everything = ["--workspace", "--all-features"];
     // With the tests among the targets, dependencies get the features that `cargo test` gives them.
     let built =

@@ -139,10 +139,12 @@ fn harmless_differences_are_no_disagreement() {
             id: me as u32,
             offset: 0,
         };
-        let mut group = [placed(send(1, other), place), all_reduce(1), recv(1, other)];
-        group.rotate_left(me);
-        recorder.record_group(group.iter());
-        recorder.record_group([send(2, me), recv(2, me)].iter());
+        let mut group = [all_reduce(1), placed(send(1, other), place), recv(1, other)];
+        group[1..].rotate_left(me);
+        group
+            .iter()
+            .chain(&[send(2, me), recv(2, me)])
+            .for_each(|call| recorder.record(call));
         recorder.record(&Call {
             kind: CallKind::Kernel,
             ..all_reduce(me as u64)
@@ -152,9 +154,13 @@ fn harmless_differences_are_no_disagreement() {
             ..all_reduce(1)
         });
         // A transfer may span an all-gather, which does not wait for the GPU.
-        recorder.record_group([send(3, 1)].iter().filter(|_| me == 0));
+        if me == 0 {
+            recorder.record(&send(3, 1));
+        }
         channel.all_gather("window", &[]).unwrap();
-        recorder.record_group([recv(3, 0)].iter().filter(|_| me == 1));
+        if me == 1 {
+            recorder.record(&recv(3, 0));
+        }
         wait(&channel, &recorder).unwrap();
     });
 }
@@ -198,7 +204,10 @@ fn run_program(channel: &Channel, seed: u64) {
             1..10 => recorder.record(&all_reduce(count)),
             _ => {
                 let sides = [(from, send(count, to)), (to, recv(count, from))];
-                recorder.record_group(sides.iter().filter(|side| side.0 == me).map(|side| &side.1));
+                sides
+                    .iter()
+                    .filter(|side| side.0 == me)
+                    .for_each(|side| recorder.record(&side.1));
             }
         }
         match pace.u8(..100) {

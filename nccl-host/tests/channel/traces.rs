@@ -18,7 +18,9 @@ fn stall(folder: &Path) -> [Call; 2] {
         let mut recorder = channel.recorder();
         recorder.record(&calls[0]);
         wait(channel, &recorder).unwrap();
-        recorder.record_group(calls[1..].iter().filter(|_| channel.rank() != 1));
+        if channel.rank() != 1 {
+            recorder.record(&calls[1]);
+        }
     });
     channels[2].time_out("wait");
     channels.iter().for_each(|channel| drop(failure(channel)));

@@ -137,8 +137,9 @@ impl Comm {
     ) -> Result<Self> {
         let context = match &settings.config.context {
             Some(context) => Ok(context.clone()),
-            None => library::device_count()
-                .and_then(|visible| Ok(CudaContext::new(pick(visible.max(1)))?)),
+            None => {
+                library::device_count().and_then(|visible| Ok(CudaContext::new(pick(visible))?))
+            }
         };
         let stream = context
             .and_then(|context| new_stream(&context))

@@ -1,16 +1,9 @@
-//! NCCL's own comm: the lock around it, and the ways of ending it.
-//!
-//! `ncclCommAbort` both raises the flag that frees a blocked thread and frees the comm under that
-//! thread. Inside a group it raises the flag at once but leaves the rest to `ncclGroupEnd`. So an
-//! abort here opens a group, aborts, takes the lock once the blocked thread has let go of it, and
-//! only then ends the group. `ncclCommRevoke` works the same way.
+//! NCCL's own comm, and the lock around it.
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
-use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use cudarc::driver::CudaContext;
 use nccl_host::Recorder;
@@ -18,11 +11,10 @@ use nccl_sys::{Library, ncclComm, ncclComm_t, ncclResult_t};
 use parking_lot::{Mutex, MutexGuard, ReentrantMutex, ReentrantMutexGuard};
 
 use super::queue::Queue;
-use crate::background::{self, BRIEFLY};
+use super::registration::Registrations;
+use crate::cuda;
 use crate::library::{Refusal, call};
-use crate::poller::Backoff;
 use crate::symmetric::Registry;
-use crate::{Error, Result, cuda};
 
 /// The lock of comms that share NCCL's resources, and with them its abort flag.
 pub(super) type Shared = Arc<ReentrantMutex<()>>;
@@ -54,14 +46,14 @@ pub(super) enum Stage {
     Freed,
 }
 
-struct Plan {
+pub(super) struct Plan {
     /// The stage that the comm has reached, or is on its way to.
-    goal: Stage,
+    pub(super) goal: Stage,
     /// Calls that set things up. NCCL cannot revoke a comm in the middle of one.
-    setting_up: usize,
+    pub(super) setting_up: usize,
     /// Half-made children stay linked to their parent, so they are aborted after it.
-    children: Vec<Slot>,
-    clique: Option<Arc<Clique>>,
+    pub(super) children: Vec<Slot>,
+    pub(super) clique: Option<Arc<Clique>>,
 }
 
 pub(crate) struct Handle {
@@ -69,16 +61,17 @@ pub(crate) struct Handle {
     /// Dies once NCCL has let go of everything that was registered with the comm.
     pub clique: Weak<Clique>,
     pub symmetric: Registry,
+    pub(super) registrations: Registrations,
     pub(super) slot: Slot,
     pub(super) shared: Option<Shared>,
-    context: Arc<CudaContext>,
-    rank: usize,
+    pub(super) context: Arc<CudaContext>,
+    pub(super) rank: usize,
     queue: Mutex<Queue>,
     /// Odd while a thread is inside.
     entries: AtomicU64,
-    plan: Mutex<Plan>,
+    pub(super) plan: Mutex<Plan>,
     /// Locked for the whole of each step of ending.
-    stage: Mutex<Stage>,
+    pub(super) stage: Mutex<Stage>,
 }
 
 /// The right to call NCCL on a comm, provided that the comm has not failed.
@@ -131,6 +124,7 @@ impl Handle {
             nccl,
             clique: Arc::downgrade(&clique),
             symmetric: Registry::default(),
+            registrations: Registrations::default(),
             slot: Slot::default(),
             shared,
             context: context.clone(),
@@ -150,12 +144,20 @@ impl Handle {
     #[inline]
     pub(super) fn enter(&self) -> Inside<'_> {
         let shared = self.shared.as_ref().map(|shared| shared.lock());
-        let queue = self.queue.lock();
+        self.inside(self.queue.lock(), shared)
+    }
+
+    #[inline]
+    fn inside<'a>(
+        &'a self,
+        queue: MutexGuard<'a, Queue>,
+        _shared: Option<ReentrantMutexGuard<'a, ()>>,
+    ) -> Inside<'a> {
         self.count_entry();
         Inside {
             handle: self,
             queue,
-            _shared: shared,
+            _shared,
         }
     }
 
@@ -190,18 +192,14 @@ impl Handle {
             .is_some_and(|queue| queue.is_settled())
     }
 
-    /// Runs `call` if the comm is live and idle just now. It must not wait for a peer.
-    pub fn try_with_live<T>(&self, call: impl FnOnce(ncclComm_t) -> T) -> Option<T> {
-        let _stage = self
-            .stage
-            .try_lock()
-            .filter(|stage| **stage == Stage::Live)?;
-        let _shared = match &self.shared {
+    /// Like `enter`, unless another thread is inside or the comm is being ended.
+    pub(super) fn try_enter_live(&self) -> Option<Inside<'_>> {
+        let shared = match &self.shared {
             Some(shared) => Some(shared.try_lock()?),
             None => None,
         };
-        let _queue = self.queue.try_lock()?;
-        Some(call(self.slot.load(Ordering::Relaxed)))
+        let inside = self.inside(self.queue.try_lock()?, shared);
+        (self.goal() == Stage::Live).then_some(inside)
     }
 
     /// What NCCL's own threads have run into, if anything. It may be asked beside a collective.
@@ -272,132 +270,5 @@ impl Handle {
         self.stage
             .try_lock()
             .is_some_and(|reached| *reached == stage)
-    }
-
-    /// Starts to revoke or abort the comm, after `first`. No call may find the comm healthy any more.
-    pub(super) fn interrupt(
-        self: &Arc<Self>,
-        mut goal: Stage,
-        first: impl FnOnce() + Send + 'static,
-    ) {
-        let mut plan = self.plan.lock();
-        if plan.goal >= goal {
-            return;
-        }
-        // A revoke ends by lowering the flag, which the comms that share it must go on seeing.
-        if plan.setting_up > 0
-            || self.shared.is_some()
-            || self.slot.load(Ordering::Acquire).is_null()
-        {
-            goal = Stage::Freed;
-        }
-        plan.goal = goal;
-        let handle = self.clone();
-        background::spawn("nccl-abort", BRIEFLY, move || {
-            first();
-            if let Err(error) = handle.interrupt_now(goal) {
-                tracing::warn!("{error}");
-            }
-        });
-    }
-
-    fn interrupt_now(&self, goal: Stage) -> Result<()> {
-        let mut stage = self.stage.lock();
-        if *stage >= goal {
-            return Ok(());
-        }
-        // Init writes the slot soon after it starts, unless it fails first.
-        while self.slot.load(Ordering::Acquire).is_null() && self.plan.lock().setting_up > 0 {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        // The flag must go up even in a context that has failed.
-        let _ = cuda::bind(&self.context);
-        let (nccl, raw) = (self.nccl, self.slot.load(Ordering::Acquire));
-        // SAFETY: the stage lock keeps `raw` from being freed twice, and NCCL accepts null. The
-        // group defers all but raising the flag until no thread is inside, and none enters later.
-        let outcome = unsafe {
-            call!(nccl, ncclGroupStart()).and_then(|()| {
-                let raised = match goal {
-                    Stage::Revoked => call!(nccl, ncclCommRevoke(raw, 0)),
-                    _ => call!(nccl, ncclCommAbort(raw)),
-                };
-                let has_kernels = self.symmetric.stop_kernels();
-                drop(self.enter());
-                if goal == Stage::Freed && (has_kernels || self.symmetric.is_used()) {
-                    self.await_kernels();
-                    self.symmetric.free_all(nccl, raw, false);
-                }
-                raised.and(call!(nccl, ncclGroupEnd()))
-            })
-        };
-        *stage = goal;
-        if goal == Stage::Freed {
-            self.forget();
-        }
-        outcome.map_err(|refusal| refusal.explain(nccl, Some(self.rank)).into())
-    }
-
-    /// NCCL waits for its own kernels before it frees what they use, but not for users'. Nobody
-    /// waits for this thread, so a kernel that never ends leaks its comm.
-    fn await_kernels(&self) {
-        let waited = Backoff::start();
-        let events = loop {
-            let tail = self.enter().tail("abort", None);
-            match tail {
-                Err(Error::Capturing { .. }) => waited.pause(),
-                // Any other error has ended the context, and its kernels with it.
-                tail => break tail.map(|tail| tail.events).unwrap_or_default(),
-            }
-        };
-        while events
-            .iter()
-            .any(|event| cuda::is_complete(event) == Ok(false))
-        {
-            waited.pause();
-        }
-    }
-
-    /// Starts to destroy a comm that nothing can use any more. NCCL waits for the ranks on this
-    /// host to do the same, and so does the process's exit, for up to `patience`.
-    pub(super) fn destroy(self: &Arc<Self>, patience: Duration) -> Receiver<Result<()>> {
-        self.plan.lock().goal = Stage::Freed;
-        let handle = self.clone();
-        background::spawn("nccl-destroy", patience, move || handle.destroy_now())
-    }
-
-    fn destroy_now(&self) -> Result<()> {
-        let mut stage = self.stage.lock();
-        if *stage == Stage::Freed {
-            return Ok(());
-        }
-        let inside = self.enter();
-        cuda::bind(&self.context)?;
-        // SAFETY: both locks are held, and the stage says that the comm has not been freed.
-        let outcome = unsafe {
-            self.symmetric.free_all(self.nccl, inside.raw(), true);
-            match call!(self.nccl, ncclCommFinalize(inside.raw())) {
-                Ok(()) => call!(self.nccl, ncclCommDestroy(inside.raw())),
-                // NCCL destroys no comm that has an error.
-                Err(refusal) => call!(self.nccl, ncclCommAbort(inside.raw())).and(Err(refusal)),
-            }
-        };
-        *stage = Stage::Freed;
-        self.forget();
-        outcome.map_err(|refusal| refusal.explain(self.nccl, Some(self.rank)).into())
-    }
-
-    /// Lets go of what had to outlive NCCL's comm.
-    fn forget(&self) {
-        let children = std::mem::take(&mut self.plan.lock().children);
-        for child in children {
-            // SAFETY: the swap takes the only copy of a child that nobody claimed, or null.
-            let _ = unsafe {
-                call!(
-                    self.nccl,
-                    ncclCommAbort(child.swap(std::ptr::null_mut(), Ordering::AcqRel))
-                )
-            };
-        }
-        self.plan.lock().clique = None;
     }
 }

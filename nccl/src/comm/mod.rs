@@ -4,6 +4,7 @@ mod completion;
 mod core;
 mod create;
 mod derive;
+mod ending;
 mod handle;
 mod introduction;
 #[cfg(feature = "mpi")]

@@ -33,12 +33,7 @@ impl Owner {
             return Ok(());
         };
         if std::thread::panicking() {
-            let thread = std::thread::current();
-            let thread = thread.name().unwrap_or("unnamed");
-            core.collect(
-                core.channel
-                    .fail(Cause::Panicked(format!("in thread `{thread}`"))),
-            );
+            core.collect(core.channel.fail(Cause::Panicked(String::new())));
         }
         let settled = core.handle.is_settled();
         let drained = if settled {

@@ -1,15 +1,41 @@
 //! Buffers that are registered with a comm.
 
+use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::sync::{Arc, Weak};
 
 use nccl_host::Place;
+use nccl_sys::{Library, ncclComm_t};
+use parking_lot::Mutex;
 
 use super::handle::Clique;
 use super::{Comm, Core, Handle};
 use crate::library::call;
 use crate::memory::Tie;
 use crate::{Result, cuda};
+
+/// NCCL's handles of a comm's registrations.
+///
+/// NCCL undoes those that are left only after it has freed the proxy that it needs for that, and
+/// crashes. So none may be left when a comm is destroyed or aborted.
+#[derive(Default)]
+pub(super) struct Registrations(Mutex<BTreeSet<usize>>);
+
+impl Registrations {
+    pub fn is_empty(&self) -> bool {
+        self.0.lock().is_empty()
+    }
+
+    /// # Safety
+    ///
+    /// `comm` is theirs, not freed and used by no other thread, and has no kernel left to run.
+    pub unsafe fn undo_all(&self, nccl: &Library, comm: ncclComm_t) {
+        for token in std::mem::take(&mut *self.0.lock()) {
+            // SAFETY: the caller's promise. NCCL forgets the registration even if a peer is gone.
+            let _ = unsafe { call!(nccl, ncclCommDeregister(comm, token as *mut c_void)) };
+        }
+    }
+}
 
 struct Registration {
     comm: Comm,
@@ -32,6 +58,12 @@ impl Comm {
                     ncclCommRegister(inside.raw(), address as _, bytes, &mut token)
                 )
             };
+            self.core
+                .handle
+                .registrations
+                .0
+                .lock()
+                .insert(token as usize);
             drop(inside);
             registered.map_err(|refusal| self.core.refused(refusal))?;
         }
@@ -55,12 +87,20 @@ impl Tie for Registration {
             let healthy = channel
                 .upgrade()
                 .is_some_and(|channel| channel.failure().is_none());
-            let deregister = |raw| {
-                // SAFETY: the comm is live and locked, and the work on the memory has finished.
-                unsafe { call!(handle.nccl, ncclCommDeregister(raw, token as *mut c_void)) }.is_ok()
-            };
-            handle.clique.strong_count() == 0
-                || (healthy && handle.try_with_live(deregister) == Some(true))
+            match healthy.then(|| handle.try_enter_live()).flatten() {
+                Some(inside) => {
+                    handle.registrations.0.lock().remove(&token);
+                    // SAFETY: the comm is live and locked, and the work on the memory has finished.
+                    let _ = unsafe {
+                        call!(
+                            handle.nccl,
+                            ncclCommDeregister(inside.raw(), token as *mut c_void)
+                        )
+                    };
+                    true
+                }
+                None => handle.clique.strong_count() == 0,
+            }
         })
     }
 }

@@ -56,7 +56,7 @@ pub(super) fn watch(core: &Arc<Core>) {
             !family.logged.swap(true, SeqCst)
         };
         if is_news {
-            log::warn(format_args!("rank {rank}: {failure}"));
+            log::unless_traced(format_args!("rank {rank}: {failure}"));
         }
         wake();
     }));

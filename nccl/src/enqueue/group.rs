@@ -34,7 +34,7 @@ use crate::{Completion, Error, OnStream, Result};
 pub fn group<'env, T>(record: impl FnOnce(&Group<'env>) -> Result<T>) -> Result<T> {
     let group = Group::new();
     let value = record(&group)?;
-    launch_group(&group.operations.borrow())?;
+    launch_group(&mut group.operations.borrow_mut())?;
     Ok(value)
 }
 

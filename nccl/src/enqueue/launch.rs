@@ -27,7 +27,10 @@ pub(super) fn launch_one(operation: &Operation<'_>) -> Result<()> {
 }
 
 /// Launches operations as one group.
-pub(super) fn launch_group(operations: &[Operation<'_>]) -> Result<()> {
+pub(super) fn launch_group(operations: &mut [Operation<'_>]) -> Result<()> {
+    // NCCL pairs transfers in order, those inside its all-to-alls too. This way it does not matter
+    // where each rank has put its own among the collectives.
+    operations.sort_by_key(Operation::is_transfer);
     check_together(operations)?;
     launch(operations, &mut enter_all(operations)?)
 }

@@ -238,6 +238,12 @@ impl<'a> Operation<'a> {
         self.recv.lease.may_alias() || self.send.lease.may_alias() || self.scale.is_some()
     }
 
+    /// Whether it is a send or a receive.
+    #[inline]
+    pub fn is_transfer(&self) -> bool {
+        matches!(self.kind, CallKind::Send | CallKind::Recv)
+    }
+
     /// Whether NCCL carries it out with sends and receives.
     pub fn is_made_of_sends(&self) -> bool {
         use CallKind::{AllToAll, AllToAllUneven, Gather, Recv, Scatter, Send};

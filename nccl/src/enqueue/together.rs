@@ -1,6 +1,5 @@
 //! The checks that need to see all operations of a launch.
 
-use nccl_host::CallKind;
 use smallvec::SmallVec;
 
 use super::operation::Operation;
@@ -56,12 +55,10 @@ fn check_overlap(operations: &[Operation<'_>]) -> Result<()> {
 
 #[inline]
 fn is_to_self(operation: &Operation<'_>) -> bool {
-    matches!(operation.kind, CallKind::Send | CallKind::Recv)
-        && operation.peer == operation.usage.core.rank
+    operation.is_transfer() && operation.peer == operation.usage.core.rank
 }
 
-/// NCCL pairs a rank's sends to itself with its receives in order, those inside its all-to-alls,
-/// gathers and scatters too, and copies without comparing sizes.
+/// NCCL pairs a rank's sends to itself with its receives in order, and copies without comparing sizes.
 #[cold]
 fn check_self_sends(operations: &[Operation<'_>]) -> Result<()> {
     let mut unpaired: Vec<&Operation<'_>> = Vec::new();
@@ -69,12 +66,12 @@ fn check_self_sends(operations: &[Operation<'_>]) -> Result<()> {
         let reason = format!("a rank's send to itself and its receive from itself {why}");
         Err(Error::invalid(operation.usage.call, reason))
     };
-    for operation in operations {
+    for operation in operations.iter().filter(|operation| is_to_self(operation)) {
         let waiting = unpaired
             .iter()
             .position(|other| std::ptr::eq(other.usage.core, operation.usage.core));
         match waiting {
-            Some(at) if is_to_self(operation) && unpaired[at].kind != operation.kind => {
+            Some(at) if unpaired[at].kind != operation.kind => {
                 let other = unpaired.remove(at);
                 if (other.count, other.dtype) != (operation.count, operation.dtype) {
                     let sizes = format!(
@@ -87,14 +84,7 @@ fn check_self_sends(operations: &[Operation<'_>]) -> Result<()> {
                     );
                 }
             }
-            _ if is_to_self(operation) => unpaired.push(operation),
-            Some(_)
-                if operation.is_made_of_sends()
-                    && !matches!(operation.kind, CallKind::Send | CallKind::Recv) =>
-            {
-                return refuse(operation, "must not have this call between them");
-            }
-            _ => {}
+            _ => unpaired.push(operation),
         }
     }
     unpaired

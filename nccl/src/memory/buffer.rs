@@ -102,10 +102,13 @@ impl<T: Element, K> Buffer<T, K> {
     ///
     /// Each part is tracked by itself, so that different streams can work on different parts at
     /// once. The memory is freed when the last part is dropped. An error gives the buffer back.
-    pub fn split(mut self, lens: &[usize]) -> Result<Vec<Self>, (Box<Self>, Error)> {
+    pub fn split(mut self, lens: &[usize]) -> Result<Vec<Self>, SplitError<T, K>> {
         match self.parts(lens) {
             Ok(parts) => Ok(parts),
-            Err(error) => Err((Box::new(self), error)),
+            Err(error) => Err(SplitError {
+                buffer: Box::new(self),
+                error,
+            }),
         }
     }
 
@@ -154,10 +157,25 @@ impl<T: Element, K> Buffer<T, K> {
     }
 }
 
-/// Lets `?` pass on the error of [`Buffer::split`].
-impl<T, K> From<(Box<Buffer<T, K>>, Error)> for Error {
-    fn from((_, error): (Box<Buffer<T, K>>, Error)) -> Self {
-        error
+/// Why [`Buffer::split`] did nothing, with the buffer that it was given.
+#[derive(thiserror::Error)]
+#[error("{error}")]
+pub struct SplitError<T, K = Local> {
+    /// The buffer, as it was.
+    pub buffer: Box<Buffer<T, K>>,
+    /// What was wrong.
+    pub error: Error,
+}
+
+impl<T, K> std::fmt::Debug for SplitError<T, K> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T, K> From<SplitError<T, K>> for Error {
+    fn from(refused: SplitError<T, K>) -> Self {
+        refused.error
     }
 }
 

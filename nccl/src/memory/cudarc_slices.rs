@@ -76,7 +76,7 @@ pub(super) fn release(
 ) -> Result<(), DriverError> {
     cuda::bind(stream.context())?;
     if let Some(event) = event {
-        if access == Access::Read {
+        if access == Access::Read && home.is_some() {
             // The event may stand for a read on another stream, which must not be forgotten.
             cuda::wait(stream, event)?;
         }

@@ -13,7 +13,7 @@ mod view;
 
 pub(crate) use allocation::{Allocation, Tie};
 pub use as_dtype::AsDType;
-pub use buffer::{Buffer, Local};
+pub use buffer::{Buffer, Local, SplitError};
 pub use foreign::DeviceMemory;
 pub use interop::KernelArg;
 pub(crate) use lease::{Lease, Readable, Shape, Usage, Writable, byte_size};

@@ -164,12 +164,14 @@ impl<'a> Step<'a> {
                 ginForceEnable: true,
                 ..Default::default()
             };
-            // SAFETY: the comm is live and locked. A devcomm with no resources needs no destroying.
+            let mut dev = Default::default();
+            // SAFETY: the comm is live and locked, and has no window for the destroy to disturb.
             let made = unsafe {
                 call!(
                     nccl,
-                    ncclDevCommCreate(inside.raw(), &requirements, &mut Default::default())
+                    ncclDevCommCreate(inside.raw(), &requirements, &mut dev)
                 )
+                .and_then(|()| call!(nccl, ncclDevCommDestroy(inside.raw(), &dev)))
             };
             Ok(made.map_err(|refusal| refusal.explain(nccl, None)))
         })?;

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use nccl_host::Place;
+use nccl_host::{Channel, Options, Place};
 use nccl_sys::{Library, ncclComm_t};
 use parking_lot::{Mutex, MutexGuard};
 
@@ -16,8 +16,10 @@ use super::layout::{Layout, Made, Order};
 use super::status_block::StatusBlock;
 use super::{Capabilities, WindowHandle};
 use crate::comm::{Core, gather, require_equal};
+use crate::config::FOREVER;
 use crate::library::{Refusal, call};
 use crate::memory::Tie;
+use crate::quirks::Quirks;
 use crate::{Comm, Error, Result};
 
 pub(super) enum Object {
@@ -60,6 +62,9 @@ pub(crate) struct Registry {
     pub(super) objects: Mutex<Objects>,
     pub(super) status: OnceLock<StatusBlock>,
     pub(super) capabilities: OnceLock<Capabilities>,
+    /// The same ranks, meeting once more before they free their windows. It is a channel of its
+    /// own so that ranks may come at any time, and so that one that never does is no failure.
+    farewell: Mutex<Option<Channel>>,
 }
 
 impl Registry {
@@ -74,12 +79,23 @@ impl Registry {
         self.status.get()?.host.error()
     }
 
-    /// Ends the waits of the comm's kernels. Says whether it can have any.
-    pub fn stop_kernels(&self) -> bool {
-        self.status
-            .get()
-            .inspect(|status| status.host.abort())
-            .is_some()
+    /// Ends the waits of the comm's kernels.
+    pub fn stop_kernels(&self) {
+        if let Some(status) = self.status.get() {
+            status.host.abort();
+        }
+    }
+
+    /// Returns once no peer's kernel can need this rank's windows or its proxy.
+    pub fn await_peers(&self) {
+        let farewell = self.farewell.lock().take();
+        let _ = farewell.map(|channel| channel.all_gather("drop", &[]));
+    }
+
+    /// Tells the peers not to wait for this rank, whose comm has failed.
+    pub fn desert_peers(&self) {
+        let farewell = self.farewell.lock().take();
+        farewell.map(|channel| channel.fail(nccl_host::Cause::Aborted));
     }
 
     /// Frees what NCCL would leak when it frees the comm.
@@ -90,7 +106,11 @@ impl Registry {
     pub unsafe fn free_all(&self, nccl: &'static Library, comm: ncclComm_t, healthy: bool) {
         let mut objects = self.objects.lock();
         // GIN's proxy thread may still hold puts of a failed comm, and so their registrations.
-        if !healthy && objects.gin_is_on {
+        if !healthy && objects.gin_is_on && Quirks::of(nccl.version()).frees_no_windows_itself() {
+            for (_, object) in objects.iter() {
+                // SAFETY: the caller's promise.
+                let _ = unsafe { undo_local_registration(nccl, comm, object) };
+            }
             return;
         }
         // Each entry stays, so that its memory does until NCCL has freed the comm.
@@ -142,6 +162,32 @@ pub(super) unsafe fn free(
     }
 }
 
+/// Each window is also a plain registration, none of which may be left: see `Registrations`.
+/// Registering the memory again gives that one's handle, with one more reference.
+///
+/// # Safety
+///
+/// As for `free`, and the comm is about to be freed.
+unsafe fn undo_local_registration(
+    nccl: &Library,
+    comm: ncclComm_t,
+    object: &Object,
+) -> Result<(), Refusal> {
+    let Object::Window { memory, .. } = object else {
+        return Ok(());
+    };
+    let (bytes, mut token) = ((memory.end - memory.start) as usize, std::ptr::null_mut());
+    // SAFETY: the caller's promise.
+    unsafe {
+        call!(
+            nccl,
+            ncclCommRegister(comm, memory.start as _, bytes, &mut token)
+        )?;
+        call!(nccl, ncclCommDeregister(comm, token))?;
+        call!(nccl, ncclCommDeregister(comm, token))
+    }
+}
+
 /// One collective step: making a window or a devcomm, asking for capabilities, or only reclaiming.
 pub(super) struct Step<'a> {
     pub comm: &'a Comm,
@@ -181,6 +227,16 @@ impl<'a> Step<'a> {
             all.iter()
                 .all(|(retired, _)| retired.binary_search(id).is_ok())
         };
+        let mut farewell = registry.farewell.lock();
+        if farewell.is_none() && comm.size() > 1 {
+            let options = Options {
+                timeout: FOREVER,
+                trace_dir: None,
+                name: format!("{}/farewell", comm.name()),
+            };
+            *farewell = Some(comm.core.channel.sibling(&options)?);
+        }
+        drop(farewell);
         step.reclaim(all[0].0.iter().copied().filter(everywhere))?;
         for (index, (what, _)) in terms.iter().enumerate() {
             require_equal(

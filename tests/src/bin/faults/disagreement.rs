@@ -1,0 +1,64 @@
+//! Jobs whose last rank makes a call that does not match the others'.
+
+use anyhow::Result;
+use nccl::{Comm, Op};
+use nccl_tests::report::Report;
+
+use crate::{checked_sum, failure_of};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum What {
+    Operation,
+    Op,
+    Count,
+    Type,
+    Root,
+    Order,
+    SendCount,
+    Registration,
+    RegisteredCount,
+    Window,
+    Offset,
+}
+
+pub fn run(what: What) -> Result<()> {
+    let comm = Comm::from_env()?;
+    let (rank, last) = (comm.rank(), comm.size() - 1);
+    let odd = usize::from(rank == last);
+    let (mut plain, mut registered) = (comm.alloc::<u32>(2048)?, comm.alloc::<u32>(1024 << odd)?);
+    registered.register(&comm)?;
+    let mut windows = [comm.window::<u32>(2048)?, comm.window::<u32>(2048)?];
+    checked_sum(&comm, &mut plain)?;
+    // A slow rank may hear of the disagreement here already, and again from its next call.
+    let _ = comm.exchange(&[]);
+
+    Report::print(rank, "waiting", "");
+    let mut differ = || match (what, rank == last) {
+        (What::Operation, true) => comm.broadcast_in_place(&mut plain, 0),
+        (What::Op, true) => comm.all_reduce_in_place(&mut plain, Op::Max),
+        (What::Count, true) => comm.all_reduce_in_place(&mut plain.slice_mut(..2047)?, Op::Sum),
+        (What::Type, true) => comm.all_reduce_in_place(&mut plain.cast_mut::<f32>()?, Op::Sum),
+        (What::Root, _) => comm.broadcast_in_place(&mut plain, odd),
+        (What::Order, _) => [Op::Max, Op::Sum, Op::Max][odd..][..2]
+            .iter()
+            .try_for_each(|&op| comm.all_reduce_in_place(&mut plain, op)),
+        (What::SendCount, true) => comm.send(&plain.slice(..100)?, 0),
+        (What::SendCount, false) if rank == 0 => comm.recv(&mut plain.slice_mut(..200)?, last),
+        (What::SendCount, false) => comm.stream_barrier(),
+        (What::Registration, true) | (What::RegisteredCount, _) => {
+            comm.all_reduce_in_place(&mut registered, Op::Sum)
+        }
+        (What::Window, _) => comm.all_reduce_in_place(&mut windows[odd], Op::Sum),
+        (What::Offset, _) => comm.all_reduce_in_place(
+            &mut windows[0].slice_mut(1024 * odd..1024 * (odd + 1))?,
+            Op::Sum,
+        ),
+        (_, false) => comm.all_reduce_in_place(&mut plain, Op::Sum),
+    };
+    Report::print(
+        rank,
+        "named",
+        failure_of(differ().and_then(|()| comm.wait()).map_err(Into::into))?,
+    );
+    Ok(())
+}

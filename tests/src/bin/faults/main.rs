@@ -1,0 +1,87 @@
+//! One rank of a job in which something goes wrong, or in which nothing must seem to.
+//!
+//! It reports what happens to it; `tests/faults.rs` judges that.
+
+mod disagreement;
+mod endurance;
+mod harm;
+mod loss;
+mod schedule;
+mod timing;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use nccl::{Comm, Op};
+
+#[derive(Parser)]
+enum Scenario {
+    /// A rank is lost in a loop of all-reduces, and the others recover
+    Lose(loss::Lose),
+    /// No rank, but a benchmark: starts many `lose` jobs and prints how long they took
+    Time(timing::Time),
+    /// Rank 0 queues 100,000 collectives against a stopped peer, and another thread aborts it
+    Flood,
+    /// Rank 1 dies while rank 0 is in a cudarc copy, so that no call can return the failure
+    Uncollected {
+        /// Drops the comm before the copy
+        #[arg(long)]
+        dropped: bool,
+    },
+    /// A 2 by 2 mesh loses a rank, recovers and splits again
+    Mesh,
+    /// Ranks that are threads use windows, and one stalls
+    StalledThread { ranks: usize },
+    /// The last rank makes a call that differs
+    Disagree { what: disagreement::What },
+    /// A seeded fault at a seeded moment
+    Schedule { seed: u64 },
+    /// Healthy work that must raise no alarm and leak nothing
+    Endure {
+        work: endurance::Work,
+        rounds: usize,
+    },
+}
+
+fn main() -> Result<()> {
+    match Scenario::parse() {
+        Scenario::Lose(lose) => lose.run(),
+        Scenario::Time(time) => time.run(),
+        Scenario::Flood => loss::flood(),
+        Scenario::Uncollected { dropped } => loss::uncollected(dropped),
+        Scenario::Mesh => loss::mesh(),
+        Scenario::StalledThread { ranks } => loss::stalled_thread(ranks),
+        Scenario::Disagree { what } => disagreement::run(what),
+        Scenario::Schedule { seed } => schedule::run(seed),
+        Scenario::Endure { work, rounds } => endurance::run(work, rounds),
+    }
+}
+
+/// A number that `nccl run` has given this process, for use before there is a comm.
+fn launched(variable: &str) -> usize {
+    std::env::var(variable).unwrap().parse().unwrap()
+}
+
+fn job_rank() -> usize {
+    launched("NCCL_RS_RANK")
+}
+
+/// Sums the ranks' numbers in `values`. A wrong sum that is passed off as right is no `nccl::Error`.
+fn checked_sum<K>(comm: &Comm, values: &mut nccl::Buffer<u32, K>) -> Result<()> {
+    comm.stream()
+        .memcpy_htod(&vec![comm.rank() as u32 + 1; values.len()], values)?;
+    comm.all_reduce_in_place(values, Op::Sum)?;
+    let sum: u32 = (1..=comm.size() as u32).sum();
+    ensure!(
+        comm.download(values)?.iter().all(|&value| value == sum),
+        "WRONG RESULT"
+    );
+    Ok(())
+}
+
+/// The comm's failure that `result` must be.
+fn failure_of<T>(result: Result<T>) -> Result<nccl::Error> {
+    result
+        .err()
+        .ok_or_else(|| anyhow::anyhow!("WRONG RESULT: the call succeeded"))?
+        .downcast()
+}
