@@ -47,7 +47,16 @@ fn every_helper_compiles_for_every_nccl_with_gdaki_and_multimem() {
     for nccl in ["2.28.7", "2.28.9", "2.32.7"] {
         let out = tempfile::tempdir().unwrap();
         let mut build = build("tests/kernels/helpers.cu", nccl, out.path());
-        let module = module(build.flag("--Werror=all-warnings"));
+        let module = module(
+            build
+                .flag("--Werror=all-warnings")
+                .flag("--keep")
+                .flag("--keep-dir")
+                .flag(out.path()),
+        );
+        let ptx = fs::read_to_string(out.path().join("helpers.ptx")).unwrap();
+        assert_has(&ptx, "multimem.red");
+        assert_has(&ptx, "doca_gpu_dev_verbs");
         let needs = |name| {
             launcher(&module, name)
                 .split("needs: rt::Needs ")
@@ -57,13 +66,13 @@ fn every_helper_compiles_for_every_nccl_with_gdaki_and_multimem() {
         };
         assert_has(
             &needs("Barriers"),
-            "{ lsa_barriers: true, rail_barriers: false, world_barriers: true, gin: false, residency: true }",
+            "{ lsa_barriers: true, rail_barriers: false, world_barriers: true, gin: false, residency: true,",
         );
         assert_has(
             &needs("Groups"),
-            "{ lsa_barriers: false, rail_barriers: false, world_barriers: false, gin: false, residency: true }",
+            "{ lsa_barriers: false, rail_barriers: false, world_barriers: false, gin: false, residency: true,",
         );
-        assert_has(&needs("BareBlock"), "gin: true, residency: false }");
+        assert_has(&needs("BareBlock"), "gin: true, residency: false,");
     }
 }
 

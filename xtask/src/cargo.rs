@@ -12,6 +12,7 @@ pub const EXAMPLES: &str = "nccl-examples";
 pub const BENCHES: &str = "nccl-benches";
 pub const TESTS: &str = "nccl-tests";
 pub const SIMULATOR: &str = "nccl-simulator";
+const KERNEL_ARCHS: &str = "NCCL_RS_KERNEL_ARCHS";
 
 /// The checkout.
 pub fn root() -> &'static Path {
@@ -24,7 +25,28 @@ pub fn root() -> &'static Path {
 pub fn command(args: &[&str]) -> Command {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args(args).current_dir(root());
+    if std::env::var(KERNEL_ARCHS)
+        .unwrap_or_default()
+        .trim()
+        .is_empty()
+    {
+        cargo.env(KERNEL_ARCHS, local_archs());
+    }
     cargo
+}
+
+/// This machine's GPUs, or else an H100. Compiling kernels for every architecture takes minutes.
+fn local_archs() -> String {
+    let mut query = Command::new("nvidia-smi");
+    match query
+        .args(["--query-gpu=compute_cap", "--format=csv,noheader"])
+        .output()
+    {
+        Ok(output) if output.status.success() => {
+            String::from_utf8_lossy(&output.stdout).replace('\n', ",")
+        }
+        _ => "90".to_owned(),
+    }
 }
 
 /// The workspace's own packages.

@@ -46,7 +46,7 @@ class DevComm {
     Slice<char> local(static_cast<char*>(ncclGetResourceBufferLocalPointer(nccl, resource.handle)),
                       resource.resource_bytes, extras.patience.reporter);
     detail::Mapping team{nccl.resourceWindow_inlined.lsaFlatBase, nccl.resourceWindow_inlined.stride4G,
-                         uint32_t(nccl.lsaRank), uint32_t(nccl.lsaSize)};
+                         nccl.lsaRank, nccl.lsaSize};
     return {local.as<T>(), nccl.resourceWindow, ncclGetResourceBufferOffset(resource.handle), team};
   }
 

@@ -38,7 +38,7 @@ class Gin {
       if (!(from.data() && admits(peer, to, from.size(), remote) && valid(local))) return false;
       ncclSymPtr<char> target = to.sym_ptr();
       detail::Bytes source{from.sym_ptr().window, from.sym_ptr().offset, from.size() * sizeof(T)};
-      while (NCCL_RS_UNLIKELY(source.size > kLargestPut)) {
+      while (NCCL_RS_LAYOUT_2_28 && NCCL_RS_UNLIKELY(source.size > kLargestPut)) {
         detail::Bytes piece{source.window, source.offset, kLargestPut};
         if (!backend().put(peer, target, piece, NoAction(), NoAction())) return false;
         target.offset += kLargestPut;
@@ -117,7 +117,7 @@ class Gin {
  private:
   friend class detail::GinRendezvous;
 
-  // NCCL 2.28 hands a put to the NIC as one request, whose length is limited.
+  // NCCL 2.28's proxy hands a put to the NIC as one request, whose length is limited.
   static constexpr size_t kLargestPut = size_t(1) << 30;
   static constexpr int kCounterBits = 56;
 

@@ -18,7 +18,8 @@ using AddsConst = cuda::std::enable_if_t<cuda::std::is_same_v<const From, To>>;
 // Where a window lies on the LSA team. NCCL keeps this in GPU memory, which costs a load per use.
 struct Mapping {
   char* first;
-  uint32_t stride_4g, rank, size;
+  uint32_t stride_4g;
+  int rank, size;
 };
 }  // namespace detail
 
@@ -104,11 +105,15 @@ class Span : public Slice<T> {
     return with(Slice<T>::template as<U>(), offset_);
   }
 
-  // This range on a rank of the LSA team.
+  // The size of the LSA team. In a loop up to this, `lsa` needs no check.
+  __device__ __forceinline__ int lsa_size() const { return team_.size; }
+
+  // This range on a rank of the LSA team. Any other rank is reported and gets this rank's, which
+  // keeps the size the same for all, so that checks of an index need not be repeated for each.
   __device__ __forceinline__ Slice<T> lsa(int rank) const {
-    bool member = this->allows(uint32_t(rank) < team_.size, detail::Fault::NoSuchRank, rank, team_.size);
-    char* start = team_.first + (uint64_t(rank * team_.stride_4g) << 32) + offset_;
-    return {reinterpret_cast<T*>(start), member ? this->size_ : 0, this->reporter_};
+    bool member = this->allows(0 <= rank && rank < team_.size, detail::Fault::NoSuchRank, rank, team_.size);
+    char* start = nccl::utility::add4G(team_.first + offset_, (member ? rank : team_.rank) * team_.stride_4g);
+    return {reinterpret_cast<T*>(start), this->size_, this->reporter_};
   }
 
   // This range on a rank of any team, which must also belong to the LSA team.

@@ -75,12 +75,11 @@ struct Reporter {
     return NCCL_RS_UNLIKELY(!holds) ? fail(report) : true;
   }
 
-  // A `check` for inner loops: one predicated store, with no branch to keep the compiler from
-  // overlapping the loads around it. It does not name the thread, and a later note replaces it.
+  // A `check` for inner loops: one plain store, which leaves the compiler free to unroll, to overlap
+  // loads and to drop a check that it can prove. It names no thread, and a later note replaces it.
   __device__ __forceinline__ bool note(bool holds, ulonglong2 Status::*slot, Fault fault, uint64_t wanted,
                                        uint64_t found) const {
-    asm volatile("{ .reg .pred p; setp.eq.u32 p, %0, 0; @p st.global.v2.u64 [%1], {%2, %3}; }" ::"r"(uint32_t(holds)),
-                 "l"(&(status->*slot)), "l"(wanted), "l"(found << 24 | kernel << 8 | uint64_t(fault)));
+    if (!holds) status->*slot = {wanted, found << 24 | kernel << 8 | uint64_t(fault)};
     return holds;
   }
 

@@ -18,6 +18,8 @@ pub struct Needs {
     pub gin: bool,
     /// It waits for other blocks, so all of its own must be resident at once.
     pub residency: bool,
+    /// It uses `ncclBarrierSession`, which some releases provide for only with GIN.
+    pub bare_world_barriers: bool,
 }
 
 pub(super) fn of(cubin: &Cubin, functions: &HashMap<&str, Entry>, kernel: &str) -> Result<Needs> {
@@ -85,6 +87,7 @@ impl Needs {
                     }
                     _ => &mut self.world_barriers,
                 } = true;
+                self.bare_world_barriers |= session == "ncclBarrierSession";
                 self.residency = true;
                 return false;
             }

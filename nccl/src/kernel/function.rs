@@ -44,7 +44,9 @@ impl Kernel {
         comm.check()?;
         let index = module.fitting(name, comm.core.handle.nccl.version())?;
         let frame = &frames[index];
-        if frame.needs.gin && dev.gin_contexts() == 0 {
+        let is_2_32 = matches!(parts.made.raw, RawDevComm::V2_32(_));
+        let needs_gin = frame.needs.gin || (frame.needs.bare_world_barriers && is_2_32);
+        if needs_gin && dev.gin_contexts() == 0 {
             return Err(Error::invalid(
                 name,
                 "the kernel uses GIN, which the devcomm's requirements did not turn on",

@@ -59,4 +59,6 @@ pub struct Needs {
     pub gin: bool,
     /// All its blocks resident at once, since it waits for others.
     pub residency: bool,
+    /// The barriers of `ncclBarrierSession`, which NCCL 2.32 has only with GIN.
+    pub bare_world_barriers: bool,
 }

@@ -57,6 +57,11 @@
 //! `NCCL_WIN_ENABLE`, `NCCL_CUMEM_ENABLE`, `NCCL_LOCAL_REGISTER`, `NCCL_GIN_ENABLE`,
 //! `NCCL_GIN_NCONTEXTS` and `NCCL_DEBUG` (any value prints warnings).
 //!
+//! # Seeing launches
+//!
+//! After `void ncclSimOnLaunch(void (*hook)(void **parameters))`, a launch calls the hook on the
+//! launching thread and succeeds.
+//!
 //! # Finding leaks
 //!
 //! `size_t ncclSimLiveObjects(const char *kind)` counts this process's live objects of one kind:

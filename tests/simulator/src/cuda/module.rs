@@ -159,7 +159,17 @@ extern "C" fn cuOccupancyMaxPotentialBlockSizeWithFlags(
     Ok(())
 }
 
-fn launch(function: usize, stream: usize) -> Status {
+/// Stands in for every kernel: it is called at the launch, with the array of parameters.
+type LaunchHook = extern "C" fn(parameters: usize);
+
+static LAUNCH_HOOK: Mutex<Option<LaunchHook>> = Mutex::new(None);
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclSimOnLaunch(hook: Option<LaunchHook>) {
+    *LAUNCH_HOOK.lock() = hook;
+}
+
+fn launch(function: usize, stream: usize, parameters: usize) -> Status {
     let stream = Stream::resolve("cuLaunchKernel", stream);
     with_function(function, |function| {
         require!(
@@ -168,7 +178,9 @@ fn launch(function: usize, stream: usize) -> Status {
             function.name
         );
     });
-    Err(Error::NOT_SUPPORTED)
+    let hook = LAUNCH_HOOK.lock().ok_or(Error::NOT_SUPPORTED)?;
+    hook(parameters);
+    stream.enqueue(|| ()).map(drop)
 }
 
 #[unsafe(no_mangle)]
@@ -182,10 +194,10 @@ extern "C" fn cuLaunchKernel(
     _block_z: u32,
     _shared_bytes: u32,
     stream: usize,
-    _parameters: usize,
+    parameters: usize,
     _extra: usize,
 ) -> Status {
-    launch(function, stream)
+    launch(function, stream, parameters)
 }
 
 #[unsafe(no_mangle)]
@@ -199,7 +211,7 @@ extern "C" fn cuLaunchCooperativeKernel(
     _: u32,
     _: u32,
     stream: usize,
-    _: usize,
+    parameters: usize,
 ) -> Status {
-    launch(function, stream)
+    launch(function, stream, parameters)
 }

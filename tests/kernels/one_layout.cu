@@ -1,0 +1,2 @@
+// Built twice, each time for one layout of the device API.
+__global__ void nothing() {}
