@@ -9,13 +9,18 @@ use crate::handles::{self, Live};
 use crate::memory::{self, Origin, Span};
 use parking_lot::Mutex;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+/// Set in a window's handle, it stands for the plain registration under that window.
+const UNDER_WINDOW: usize = 1;
 
 /// Forbids freeing its memory. Work that uses the memory holds a reference until it has run.
 pub struct Registration {
     pub span: Span,
     pub is_window: bool,
     live: Mutex<Option<Live>>,
+    /// References to the plain registration that NCCL makes along with a window.
+    plain_references: AtomicUsize,
 }
 
 impl Registration {
@@ -31,6 +36,7 @@ impl Registration {
             span,
             is_window,
             live,
+            plain_references: AtomicUsize::new(is_window.into()),
         })
     }
 
@@ -88,11 +94,25 @@ pub fn deregister(call: &str, comm: &Comm, handle: usize, is_window: bool) {
     registration.unpin();
 }
 
+/// Another reference to the plain registration under the window that has this very memory.
+fn share_window(comm: &Comm, span: Span) -> Option<usize> {
+    let state = comm.state.lock();
+    let mut windows = state
+        .registrations
+        .iter()
+        .filter(|(_, found)| found.is_window);
+    let (handle, window) = windows
+        .find(|(_, found)| (found.span.address, found.span.len) == (span.address, span.len))?;
+    window.plain_references.fetch_add(1, SeqCst);
+    Some(handle | UNDER_WINDOW)
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommRegister(comm: usize, address: u64, len: usize, out: Out<usize>) -> Status {
     let comm = Comm::entered("ncclCommRegister", comm)?;
     out.set(if is_enabled() && len > 0 {
-        register(&comm, Span::new("ncclCommRegister", address, len), false)
+        let span = Span::new("ncclCommRegister", address, len);
+        share_window(&comm, span).unwrap_or_else(|| register(&comm, span, false))
     } else {
         0
     });
@@ -102,7 +122,18 @@ extern "C" fn ncclCommRegister(comm: usize, address: u64, len: usize, out: Out<u
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommDeregister(comm: usize, handle: usize) -> Status {
     let comm = Comm::entered("ncclCommDeregister", comm)?;
-    if handle != 0 {
+    if handle & UNDER_WINDOW != 0 {
+        let window = comm
+            .state
+            .lock()
+            .registrations
+            .get(&(handle ^ UNDER_WINDOW))
+            .cloned();
+        require!(
+            window.is_some_and(|window| window.plain_references.fetch_sub(1, SeqCst) > 0),
+            "ncclCommDeregister: {handle:#x} is not registered with this comm"
+        );
+    } else if handle != 0 {
         deregister("ncclCommDeregister", &comm, handle, false);
     }
     Ok(())
