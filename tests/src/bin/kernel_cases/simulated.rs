@@ -148,6 +148,7 @@ fn a_kernels_report_fails_the_comm(healthy: &Comm) -> Result<()> {
     let comm = unrelated(healthy, Duration::from_secs(120))?;
     let mut window = comm.window(1)?;
     let kernel = gin::Blunder::load(&comm.dev_comm(requirements())?)?;
+    healthy.exchange(&[])?;
     // SAFETY: a devcomm starts with the address of its status, and then the kernel's number.
     on_launch(|parameters| unsafe {
         let status: *mut u32 = parameters.read(0, 0);
