@@ -389,6 +389,23 @@ impl Channel {
             .wait_at_most(FLOOD_LIMIT, |engine| engine.failure_is_known(self.id));
         self.node.await_trace();
     }
+
+    /// Tells the ranks on this host that this rank's program knows of the failure, and waits up to
+    /// `limit` until each has said the same or is gone. One that was named as stalled is not waited for.
+    pub fn brace_with_host(&self, limit: Duration) {
+        let beside =
+            |&rank: &usize| rank != self.rank() && self.host(rank) == self.host(self.rank());
+        let mut ranks: Vec<_> = (0..self.size()).filter(beside).collect();
+        self.node.with(|engine| engine.brace(self.id, &ranks));
+        if let Some(failure) = self
+            .failure()
+            .filter(|failure| matches!(failure.cause, Cause::TimedOut { .. }))
+        {
+            ranks.retain(|&rank| !failure.job_ranks().contains(&self.job_rank(rank)));
+        }
+        self.node
+            .wait_at_most(limit, |engine| engine.are_braced(self.id, &ranks));
+    }
 }
 
 fn next_id(made: &mut HashMap<u64, u64>, seed: u64, ranks: &[usize]) -> Id {

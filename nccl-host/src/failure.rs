@@ -41,7 +41,8 @@ pub enum Cause {
 }
 
 impl Cause {
-    pub(crate) fn fails_family(&self) -> bool {
+    /// Whether it fails all comms split from the same root, and not only its own.
+    pub fn fails_family(&self) -> bool {
         !matches!(self, Self::Aborted | Self::Revoked)
     }
 }

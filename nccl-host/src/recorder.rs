@@ -58,28 +58,17 @@ impl Recorder {
     #[inline]
     pub fn record(&mut self, call: &Call) {
         self.count += 1;
-        if self.ring.push(*call).is_err() {
-            self.record_when_there_is_room(call);
-        }
-        self.prefetch_next_slot();
-    }
-
-    /// The I/O thread's core read that slot last, and taking it back would stall the next call.
-    #[inline]
-    fn prefetch_next_slot(&mut self) {
-        #[cfg(target_arch = "x86_64")]
-        if let Ok(mut next) = self.ring.write_chunk_uninit(1) {
-            let last_byte = next
-                .as_mut_slices()
-                .0
-                .as_ptr_range()
-                .end
-                .wrapping_byte_sub(1);
-            // SAFETY: a prefetch changes nothing that a program can see.
-            #[allow(unsafe_code)]
-            unsafe {
-                std::arch::asm!("prefetchw [{}]", in(reg) last_byte, options(nostack, readonly, preserves_flags));
-            }
+        let Ok(mut chunk) = self.ring.write_chunk_uninit(1) else {
+            return self.record_when_there_is_room(call);
+        };
+        let _slot: *const Call = chunk.as_mut_slices().0[0].write(*call);
+        // SAFETY: the chunk's one slot has just been written. A prefetch touches nothing.
+        #[allow(unsafe_code)]
+        unsafe {
+            chunk.commit_all();
+            // The I/O thread's core read the next slot last, and taking it back would stall the next call.
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetchw [{} - 1]", in(reg) _slot.wrapping_add(2), options(nostack, preserves_flags));
         }
     }
 

@@ -47,6 +47,8 @@ pub(crate) enum Body {
     Knows {
         radius: u32,
     },
+    /// The sender's program knows that the comm has failed, so it will not trust its results.
+    Braced,
     /// The sender has dropped the comm or family, perhaps for a successor.
     Closed {
         went_on: bool,

@@ -3,20 +3,60 @@
 //! cudarc's own wrappers bind the context on every call and skip their work when an unrelated error
 //! is pending in it. Ordering must be neither slow nor skipped.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result, sys};
+use parking_lot::Mutex;
 
 use crate::{Error, Result};
 
+/// The context of comms whose user gave none. They share it, because a context's first stream
+/// waits for the whole GPU, and so that cudarc orders one comm's slices on another's stream.
+pub(crate) fn own_context(device: usize) -> Result<Arc<CudaContext>> {
+    static CONTEXTS: Mutex<BTreeMap<usize, Weak<CudaContext>>> = Mutex::new(BTreeMap::new());
+    let mut contexts = CONTEXTS.lock();
+    let known = contexts.entry(device).or_default();
+    let context = known
+        .upgrade()
+        .map_or_else(|| CudaContext::new(device), Ok)?;
+    *known = Arc::downgrade(&context);
+    Ok(context)
+}
+
 /// Makes `context` current on this thread.
-#[inline]
+#[inline(always)]
 pub(crate) fn bind(context: &CudaContext) -> Result<(), DriverError> {
-    if result::ctx::get_current()? != Some(context.cu_ctx()) {
+    let mut current = std::ptr::null_mut();
+    // SAFETY: it writes the one pointer.
+    unsafe { sys::cuCtxGetCurrent(&mut current) }.result()?;
+    if current != context.cu_ctx() {
         // SAFETY: the borrow keeps the context alive.
         unsafe { result::ctx::set_current(context.cu_ctx()) }?;
     }
     Ok(())
+}
+
+/// The context that is current on this thread, if it is not `expected`.
+pub(crate) fn other_current_context(expected: &CudaContext) -> Option<Result<Arc<CudaContext>>> {
+    let current = result::ctx::get_current()
+        .ok()?
+        .filter(|&current| current != expected.cu_ctx())?;
+    let identify = || {
+        let mut device = 0;
+        // SAFETY: it writes the one number.
+        unsafe { sys::cuCtxGetDevice(&mut device) }.result()?;
+        let primary = own_context(device as usize)?;
+        if primary.cu_ctx() != current {
+            return Err(Error::Context {
+                call: "copy",
+                argument: "destination",
+                device: device as usize,
+            });
+        }
+        Ok(primary)
+    };
+    Some(identify())
 }
 
 /// Whether this handle means a different stream on each thread.
@@ -26,7 +66,7 @@ pub(crate) fn is_per_thread(stream: &CudaStream) -> bool {
 }
 
 /// Whether work queued on `stream` would go into a graph. Its context must be current.
-#[inline]
+#[inline(always)]
 pub(crate) fn is_capturing(stream: &CudaStream) -> Result<bool, DriverError> {
     let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     // SAFETY: the borrow keeps the stream alive.
@@ -39,11 +79,11 @@ pub(crate) fn is_capturing(stream: &CudaStream) -> Result<bool, DriverError> {
 }
 
 /// Binds the stream's context, and refuses a stream that is being captured.
-#[inline]
+#[inline(always)]
 pub(crate) fn prepare(call: &'static str, stream: &CudaStream) -> Result<()> {
     bind(stream.context())?;
     if is_capturing(stream)? {
-        return Err(Error::Capturing { call });
+        return Err(Error::Capturing { call }.unlikely());
     }
     Ok(())
 }
@@ -124,19 +164,29 @@ pub(crate) fn require_context(
     if expected.cu_ctx() == actual.cu_ctx() {
         return Ok(());
     }
-    Err(match (expected.ordinal(), actual.ordinal()) {
-        (expected, actual) if expected != actual => Error::Device {
+    Err(misplaced(
+        call,
+        argument,
+        expected.ordinal(),
+        actual.ordinal(),
+    ))
+}
+
+#[cold]
+fn misplaced(call: &'static str, argument: &'static str, expected: usize, actual: usize) -> Error {
+    if expected == actual {
+        return Error::Context {
             call,
             argument,
-            expected,
-            actual,
-        },
-        (device, _) => Error::Context {
-            call,
-            argument,
-            device,
-        },
-    })
+            device: actual,
+        };
+    }
+    Error::Device {
+        call,
+        argument,
+        expected,
+        actual,
+    }
 }
 
 /// NCCL works through the CUDA runtime, which switches to a GPU's primary context as it pleases.

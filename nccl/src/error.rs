@@ -151,6 +151,14 @@ impl Error {
         }
     }
 
+    /// Tells the compiler to keep the code that leads here off the enqueue path.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn unlikely(self) -> Self {
+        self
+    }
+
+    #[cold]
     pub(crate) fn invalid(call: &'static str, reason: impl Into<String>) -> Self {
         Self::Invalid {
             call,
@@ -158,6 +166,7 @@ impl Error {
         }
     }
 
+    #[cold]
     pub(crate) fn unsupported(call: &'static str, reason: impl Into<String>) -> Self {
         Self::Unsupported {
             call,

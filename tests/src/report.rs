@@ -26,7 +26,9 @@ impl Report {
             detail: detail.to_string(),
             at: SystemTime::now(),
         };
-        println!("{}", serde_json::to_string(&report).unwrap());
+        // One write, since all ranks share the pipe.
+        let line = serde_json::to_string(&report).unwrap() + "\n";
+        std::io::Write::write_all(&mut std::io::stdout(), line.as_bytes()).unwrap();
     }
 
     /// The reports of `event` in a job's output, by rank.

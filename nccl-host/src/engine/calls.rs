@@ -9,7 +9,11 @@ use super::{
     comm::Leaving,
     recovery::{Attempt, Recovery},
 };
-use crate::{Call, Cause, Error, Options, digest::mix, wire::Id};
+use crate::{
+    Call, Cause, Error, Options,
+    digest::mix,
+    wire::{Body, Id},
+};
 
 /// How a new comm is related to an old one.
 #[derive(Clone, Copy)]
@@ -204,6 +208,26 @@ impl Engine {
                 || self.families[&comm.family]
                     .circle
                     .failure_is_known(&self.cx)
+        })
+    }
+
+    pub fn brace(&mut self, id: Id, ranks: &[usize]) {
+        if let Some(comm) = self.comms.get(&id) {
+            comm.circle
+                .send(&mut self.cx, ranks.iter().copied(), Body::Braced);
+        }
+    }
+
+    /// Whether each of `ranks` has braced itself or is out of reach.
+    pub fn are_braced(&self, id: Id, ranks: &[usize]) -> bool {
+        let Some(Comm { circle, .. }) = self.comms.get(&id) else {
+            return true;
+        };
+        ranks.iter().all(|rank| {
+            let peer = self.cx.peers.get(&circle.roster.members[*rank]);
+            circle.braced.contains(rank)
+                || circle.has_left(&self.cx, *rank)
+                || peer.is_some_and(|peer| peer.loss.is_some())
         })
     }
 

@@ -1,7 +1,11 @@
 //! What a comm and a family have in common: members, who of them has left, and the flood that
 //! tells them all of a failure.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::{Context, Letter, Roster, Time};
 use crate::{
@@ -27,6 +31,8 @@ pub(super) struct Circle {
     pub neighbours: Vec<usize>,
     /// Ranks that have said `Closed`, and whether each went on in a successor.
     pub closed: HashMap<usize, bool>,
+    /// Ranks that have said `Braced`.
+    pub braced: HashSet<usize>,
     pub alarm: Option<Alarm>,
 }
 
@@ -37,6 +43,7 @@ impl Circle {
             neighbours: roster.neighbours(),
             roster,
             closed: HashMap::new(),
+            braced: HashSet::new(),
             alarm: None,
         }
     }

@@ -126,6 +126,7 @@ impl Engine {
         };
         match body {
             Body::Closed { went_on } => drop(circle.closed.insert(rank, went_on)),
+            Body::Braced => drop(circle.braced.insert(rank)),
             Body::Knows { radius } => circle.hear_radius(rank, radius),
             Body::Failed(failure) => {
                 self.fail_family(id, &failure);

@@ -36,7 +36,9 @@ struct Part {
 impl Part {
     fn poll(&self) -> Result<bool> {
         let done = self.core.poll(&self.pending)?;
-        if !done && Instant::now() > self.deadline {
+        if done {
+            self.core.settle(&self.pending);
+        } else if Instant::now() > self.deadline {
             return Err(Error::Failed(self.core.channel.time_out("a completion")));
         }
         Ok(done)

@@ -1,7 +1,7 @@
 //! The state behind a comm, and how its failure reaches callers.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
 
@@ -9,7 +9,8 @@ use cudarc::driver::{CudaContext, CudaStream};
 use nccl_host::{Cause, Channel, Failure};
 use nccl_sys::ncclResult_t;
 
-use super::handle::Stage;
+use super::handle::{Clique, Stage};
+use super::introduction::Acquaintance;
 use super::{Handle, Inside, watchdog};
 use crate::background::{self, BRIEFLY};
 use crate::config::Settings;
@@ -29,11 +30,6 @@ pub(super) struct Family {
     pub logged: AtomicBool,
 }
 
-/// Whether a failure ends only its own comm, not the whole family.
-pub(super) fn is_deliberate(failure: &Failure) -> bool {
-    matches!(failure.cause, Cause::Aborted | Cause::Revoked)
-}
-
 /// NCCL can shrink a revoked comm, but only while all its ranks live.
 pub(super) fn gentlest_end(failure: &Failure) -> Stage {
     match failure.cause {
@@ -49,16 +45,37 @@ pub(crate) struct Core {
     pub channel: Arc<Channel>,
     pub stream: Arc<CudaStream>,
     pub quirks: Quirks,
-    /// The lowest major compute capability among the ranks' GPUs.
-    pub oldest_gpu: i32,
-    /// The ranks of this process, this one included, whose kernels share its GPU at once.
-    pub ranks_on_gpu: u32,
+    pub acquaintance: Acquaintance,
     /// The zero that a barrier sums.
     pub scratch: Buffer<u8>,
     pub settings: Settings,
     pub(super) family: Arc<Family>,
     /// The program has been handed this comm's failure.
     pub(super) collected: AtomicBool,
+    /// The threads that are in a call: see [`Attendance`].
+    pub(super) callers: AtomicUsize,
+}
+
+/// A thread's stay in a call that stuck work can block, in NCCL or on a full stream. The call
+/// returns the comm's failure, so that work may be released meanwhile.
+pub(crate) struct Attendance<'a>(&'a Core);
+
+impl Attendance<'_> {
+    /// Gives the call's result, or the failure that came during it.
+    #[inline(always)]
+    pub fn end<T>(self, result: Result<T>) -> Result<T> {
+        let core = self.0;
+        drop(self);
+        let failure = core.check();
+        result.and_then(|value| failure.map(|()| value))
+    }
+}
+
+impl Drop for Attendance<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.callers.fetch_sub(1, SeqCst);
+    }
 }
 
 impl Core {
@@ -97,8 +114,11 @@ impl Core {
     /// Notes that the program is being handed `failure`, so that stuck work may be released.
     #[cold]
     pub fn collect(&self, failure: Arc<Failure>) -> Error {
-        if !is_deliberate(&failure) {
+        if failure.cause.fails_family() {
             self.family.collected.store(true, SeqCst);
+        }
+        if let Some(clique) = self.handle.clique.upgrade() {
+            clique.told.lock().insert(std::thread::current().id());
         }
         if !self.collected.swap(true, SeqCst) {
             watchdog::wake();
@@ -116,6 +136,18 @@ impl Core {
 
     pub(super) fn is_collected(&self) -> bool {
         self.collected.load(SeqCst) || self.family.collected.load(SeqCst)
+    }
+
+    /// Whether this thread has been handed the failure through another rank that it drives.
+    pub(super) fn is_known_to_this_thread(&self) -> bool {
+        let told = |clique: Arc<Clique>| clique.told.lock().contains(&std::thread::current().id());
+        self.handle.clique.upgrade().is_some_and(told)
+    }
+
+    #[inline]
+    pub fn attend(&self) -> Attendance<'_> {
+        self.callers.fetch_add(1, SeqCst);
+        Attendance(self)
     }
 
     /// Takes the comm's lock, unless it has failed.
@@ -151,11 +183,22 @@ impl Core {
 
     /// Stops the stuck work of a comm that has failed.
     pub(super) fn release(self: &Arc<Self>, goal: Stage) {
-        watchdog::abort_sharers_of(self);
-        let channel = self.channel.clone();
-        // A stopped kernel lets its peers' kernels finish with garbage, so they must know first.
-        self.handle
-            .interrupt(goal, move || channel.await_failure_known());
+        for sharer in watchdog::sharers_of(self) {
+            sharer.channel.fail(Cause::Aborted);
+        }
+        let (channel, limit) = (self.channel.clone(), self.timeout() + BRIEFLY);
+        let is_urgent = channel
+            .failure()
+            .is_some_and(|failure| !failure.cause.fails_family());
+        let spoils_peers = !self.acquaintance.take_turns && !is_urgent;
+        // A stopped kernel lets its peers' kernels finish with garbage. So their waits must know
+        // first, and so must the programs on this host, which may be in a cudarc copy.
+        self.handle.interrupt(goal, move || {
+            channel.await_failure_known();
+            if spoils_peers {
+                channel.brace_with_host(limit);
+            }
+        });
     }
 
     /// Runs a collective call that sets something up, on a thread that the caller can walk away

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use cudarc::driver::{CudaContext, CudaStream};
 use nccl_host::{Channel, Placement, UniqueId};
@@ -25,11 +25,13 @@ impl Comm {
     /// process that none of them started is a job of one rank.
     ///
     /// It picks a GPU by the rank's place on its host, and returns once all ranks have joined.
+    #[track_caller]
     pub fn from_env() -> Result<Self> {
         Self::from_env_with(&Config::new())
     }
 
     /// Like [`from_env`](Self::from_env), with settings.
+    #[track_caller]
     pub fn from_env_with(config: &Config) -> Result<Self> {
         let settings = prepare("from_env", config)?;
         let placement = Placement::from_env()?;
@@ -43,6 +45,7 @@ impl Comm {
         alias = "ncclCommInitRankConfig",
         alias = "ncclGetUniqueId"
     )]
+    #[track_caller]
     pub fn from_id(id: &UniqueId, rank: usize, size: usize, config: &Config) -> Result<Self> {
         const CALL: &str = "from_id";
         if rank >= size {
@@ -73,7 +76,7 @@ impl Comm {
     #[doc(alias = "ncclCommInitAll")]
     pub fn all_devices() -> Result<Vec<Self>> {
         let contexts = (0..library::device_count()?)
-            .map(CudaContext::new)
+            .map(cuda::own_context)
             .collect::<Result<Vec<_>, _>>()?;
         Self::from_contexts(&contexts, &Config::new())
     }
@@ -130,6 +133,7 @@ impl Comm {
         Ok(Self::from_contexts(std::slice::from_ref(self.context()), &config)?.remove(0))
     }
 
+    #[track_caller]
     fn on_new_stream(
         channel: Channel,
         settings: Settings,
@@ -137,9 +141,7 @@ impl Comm {
     ) -> Result<Self> {
         let context = match &settings.config.context {
             Some(context) => Ok(context.clone()),
-            None => {
-                library::device_count().and_then(|visible| Ok(CudaContext::new(pick(visible))?))
-            }
+            None => library::device_count().and_then(|visible| cuda::own_context(pick(visible))),
         };
         let stream = context
             .and_then(|context| new_stream(&context))
@@ -161,28 +163,18 @@ pub(super) fn new_stream(context: &Arc<CudaContext>) -> Result<Arc<CudaStream>> 
 }
 
 /// Starts NCCL among the ranks of `channel`.
+#[track_caller]
 pub(super) fn init(
     channel: Arc<Channel>,
     settings: Settings,
     stream: Arc<CudaStream>,
 ) -> Result<Comm> {
     let nccl = library::load()?;
-    let begin = || {
-        let acquaintance = introduce(&channel, stream.context())?;
-        let ids = share_ids(nccl, &channel, settings.config.bootstrap_roots)?;
-        let lineage = Lineage {
-            family: Arc::default(),
-            sharing: None,
-        };
-        Ok((
-            ids,
-            assemble(channel.clone(), settings, stream, acquaintance, lineage)?,
-        ))
-    };
-    let (mut ids, comm) = begin().map_err(|error| fail_channel(&channel, error))?;
+    let (mut ids, comm) =
+        meet(nccl, &channel, settings, stream).map_err(|error| fail_channel(&channel, error))?;
 
     // The variable overrides the config. It would cost a thread per call and gain nothing, since
-    // every call here already has a deadline. NCCL has read its config files into the environment.
+    // every call here already has a deadline.
     if environment::switch("NCCL_COMM_BLOCKING") == Some(false) {
         log::warn("NCCL_COMM_BLOCKING=0 is overridden: these comms can be interrupted without it");
         environment::set("NCCL_COMM_BLOCKING", "1");
@@ -224,7 +216,28 @@ pub(super) fn init(
     }
 }
 
+/// All that comes before NCCL's own init.
+#[track_caller]
+fn meet(
+    nccl: &Library,
+    channel: &Arc<Channel>,
+    settings: Settings,
+    stream: Arc<CudaStream>,
+) -> Result<(Vec<ncclUniqueId>, Comm)> {
+    let acquaintance = introduce(channel, stream.context())?;
+    let ids = share_ids(nccl, channel, settings.config.bootstrap_roots)?;
+    let lineage = Lineage {
+        family: Arc::default(),
+        sharing: None,
+    };
+    Ok((
+        ids,
+        assemble(channel.clone(), settings, stream, acquaintance, lineage)?,
+    ))
+}
+
 /// Has a few ranks make NCCL's ids, and gives them to all.
+#[track_caller]
 fn share_ids(nccl: &Library, channel: &Channel, roots: Option<usize>) -> Result<Vec<ncclUniqueId>> {
     let (rank, size) = (channel.rank(), channel.size());
     let roots = roots.unwrap_or(size.div_ceil(RANKS_PER_ROOT)).min(size);
@@ -264,6 +277,8 @@ pub(super) fn assemble(
     lineage: Lineage,
 ) -> Result<Comm> {
     let nccl = library::load()?;
+    // First, since it makes NCCL read its config files into the environment.
+    let scratch = Buffer::zeros(&stream, 1)?;
     let lends = settings.config.shares_with_split() || settings.config.shares_with_shrunk();
     let shared = match &lineage.sharing {
         Some(parent) => parent.core.handle.shared.clone(),
@@ -273,7 +288,7 @@ pub(super) fn assemble(
     let core = Arc::new(Core {
         rank: channel.rank(),
         size: channel.size(),
-        scratch: Buffer::zeros(&stream, 1)?,
+        scratch,
         handle: Arc::new(Handle::new(
             nccl,
             stream.context(),
@@ -283,10 +298,10 @@ pub(super) fn assemble(
             shared,
         )),
         quirks: Quirks::of(nccl.version()),
-        oldest_gpu: acquaintance.oldest_gpu,
-        ranks_on_gpu: acquaintance.ranks_on_gpu,
+        acquaintance,
         family: lineage.family,
         collected: AtomicBool::new(false),
+        callers: AtomicUsize::new(0),
         channel,
         stream,
         settings,

@@ -98,8 +98,7 @@ impl Comm {
 
         let acquaintance = Acquaintance {
             comm_id: all[members[0]].2,
-            oldest_gpu: core.oldest_gpu,
-            ranks_on_gpu: core.ranks_on_gpu,
+            ..core.acquaintance
         };
         let sharing = core
             .settings
@@ -121,6 +120,7 @@ impl Comm {
     /// death, the new comm is made from nothing. To have the ranks work out who is left, use
     /// [`recover`](Self::recover).
     #[doc(alias = "ncclCommShrink")]
+    #[track_caller]
     pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
         const CALL: &str = "shrink";
         let mut stays = vec![true; self.size()];
@@ -157,6 +157,7 @@ impl Comm {
     /// All survivors must call it on the same comm, usually the root of their splits. The old comm
     /// and its children stay failed: drop them, and split the new one. Going on takes a majority of
     /// the ranks that are not proven dead. A rank that the others have gone on without gets an error.
+    #[track_caller]
     pub fn recover(&self) -> Result<Recovery> {
         self.revoke();
         let options = &self.core.settings.options;
@@ -181,6 +182,7 @@ impl Comm {
     }
 
     /// Starts NCCL on `channel`, whose ranks are those of this comm that stay.
+    #[track_caller]
     fn succeeded_by(&self, channel: Arc<Channel>, stays: &[bool]) -> Result<Self> {
         const CALL: &str = "shrink";
         let core = &self.core;
@@ -225,8 +227,7 @@ impl Comm {
         })?;
         let acquaintance = Acquaintance {
             comm_id: all[0].1,
-            oldest_gpu: core.oldest_gpu,
-            ranks_on_gpu: core.ranks_on_gpu,
+            ..core.acquaintance
         };
         let shares = stage == Some(Stage::Live) && settings.config.shares_with_shrunk();
         let lineage = Lineage {

@@ -38,6 +38,8 @@ impl Handle {
         let handle = self.clone();
         background::spawn("nccl-abort", BRIEFLY, move || {
             first();
+            // Before any call to the driver, which may be held up by a free that waits for a kernel.
+            handle.symmetric.stop_kernels();
             handle.symmetric.desert_peers();
             if let Err(error) = handle.interrupt_now(goal) {
                 tracing::warn!("{error}");
@@ -65,7 +67,6 @@ impl Handle {
                     Stage::Revoked => call!(nccl, ncclCommRevoke(raw, 0)),
                     _ => call!(nccl, ncclCommAbort(raw)),
                 };
-                self.symmetric.stop_kernels();
                 drop(self.enter());
                 if goal == Stage::Freed
                     && (self.symmetric.is_used() || !self.registrations.is_empty())
@@ -93,7 +94,7 @@ impl Handle {
             match tail {
                 Err(Error::Capturing { .. }) => waited.pause(),
                 // Any other error has ended the context, and its kernels with it.
-                tail => break tail.map(|tail| tail.events).unwrap_or_default(),
+                tail => break tail.unwrap_or_default(),
             }
         };
         while events
@@ -110,6 +111,7 @@ impl Handle {
         self.plan.lock().goal = Stage::Freed;
         let handle = self.clone();
         background::spawn("nccl-destroy", patience, move || {
+            handle.await_kernels();
             handle.symmetric.await_peers();
             handle.destroy_now()
         })

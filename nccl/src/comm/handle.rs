@@ -1,19 +1,22 @@
 //! NCCL's own comm, and the lock around it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
+use std::thread::ThreadId;
 
 use cudarc::driver::CudaContext;
 use nccl_host::Recorder;
 use nccl_sys::{Library, ncclComm, ncclComm_t, ncclResult_t};
-use parking_lot::{Mutex, MutexGuard, ReentrantMutex, ReentrantMutexGuard};
+use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use super::queue::Queue;
 use super::registration::Registrations;
 use crate::cuda;
 use crate::library::{Refusal, call};
+use crate::poller::Backoff;
 use crate::symmetric::Registry;
 
 /// The lock of comms that share NCCL's resources, and with them its abort flag.
@@ -23,7 +26,11 @@ pub(super) type Slot = Arc<AtomicPtr<ncclComm>>;
 
 /// Lives until every rank of one comm in this process has been freed. Until then NCCL frees none
 /// of them, and their kernels may still run.
-pub(crate) struct Clique;
+#[derive(Default)]
+pub(crate) struct Clique {
+    /// The threads that have been handed the comm's failure by any of those ranks.
+    pub(super) told: Mutex<HashSet<ThreadId>>,
+}
 
 impl Clique {
     pub(super) fn join(comm_id: u64) -> Arc<Self> {
@@ -33,7 +40,7 @@ impl Clique {
         let clique = cliques
             .get(&comm_id)
             .and_then(Weak::upgrade)
-            .unwrap_or_else(|| Arc::new(Self));
+            .unwrap_or_default();
         cliques.insert(comm_id, Arc::downgrade(&clique));
         clique
     }
@@ -66,7 +73,9 @@ pub(crate) struct Handle {
     pub(super) shared: Option<Shared>,
     pub(super) context: Arc<CudaContext>,
     pub(super) rank: usize,
-    queue: Mutex<Queue>,
+    /// This kind unlocks with a plain store. An atomic exchange straight after a launch would wait
+    /// for the driver's write to the GPU.
+    queue: SpinMutex<Queue>,
     /// Odd while a thread is inside.
     entries: AtomicU64,
     pub(super) plan: Mutex<Plan>,
@@ -77,7 +86,7 @@ pub(crate) struct Handle {
 /// The right to call NCCL on a comm, provided that the comm has not failed.
 pub(crate) struct Inside<'a> {
     handle: &'a Handle,
-    queue: MutexGuard<'a, Queue>,
+    queue: SpinMutexGuard<'a, Queue>,
     _shared: Option<ReentrantMutexGuard<'a, ()>>,
 }
 
@@ -129,7 +138,7 @@ impl Handle {
             shared,
             context: context.clone(),
             rank,
-            queue: Mutex::new(Queue::new(recorder)),
+            queue: SpinMutex::new(Queue::new(recorder)),
             entries: AtomicU64::new(0),
             plan: Mutex::new(Plan {
                 goal: Stage::Live,
@@ -142,15 +151,31 @@ impl Handle {
     }
 
     #[inline]
-    pub(super) fn enter(&self) -> Inside<'_> {
+    pub fn enter(&self) -> Inside<'_> {
         let shared = self.shared.as_ref().map(|shared| shared.lock());
-        self.inside(self.queue.lock(), shared)
+        self.inside(
+            self.queue
+                .try_lock()
+                .unwrap_or_else(|| self.wait_for_queue()),
+            shared,
+        )
+    }
+
+    #[cold]
+    fn wait_for_queue(&self) -> SpinMutexGuard<'_, Queue> {
+        let waited = Backoff::start();
+        loop {
+            waited.pause();
+            if let Some(queue) = self.queue.try_lock() {
+                return queue;
+            }
+        }
     }
 
     #[inline]
     fn inside<'a>(
         &'a self,
-        queue: MutexGuard<'a, Queue>,
+        queue: SpinMutexGuard<'a, Queue>,
         _shared: Option<ReentrantMutexGuard<'a, ()>>,
     ) -> Inside<'a> {
         self.count_entry();
@@ -171,6 +196,13 @@ impl Handle {
     /// A number for the visit of the thread that is inside, if one is.
     pub(super) fn visit(&self) -> Option<u64> {
         Some(self.entries.load(Ordering::Relaxed)).filter(|entries| entries % 2 == 1)
+    }
+
+    pub(super) fn shares_with(&self, other: &Self) -> bool {
+        self.shared
+            .as_ref()
+            .zip(other.shared.as_ref())
+            .is_some_and(|(ours, theirs)| Arc::ptr_eq(ours, theirs))
     }
 
     /// Comms that are entered together are entered in this order.

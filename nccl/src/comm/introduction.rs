@@ -68,12 +68,17 @@ struct Introduction {
 
 /// What all the ranks' introductions add up to.
 #[derive(Clone, Copy)]
-pub(super) struct Acquaintance {
-    pub comm_id: u64,
+pub(crate) struct Acquaintance {
+    pub(super) comm_id: u64,
+    /// The lowest major compute capability among the ranks' GPUs.
     pub oldest_gpu: i32,
+    /// Processes share a GPU, so NCCL takes each for a host of its own.
+    pub(super) take_turns: bool,
+    /// The ranks of this process, this one included, whose kernels share its GPU at once.
     pub ranks_on_gpu: u32,
 }
 
+#[track_caller]
 pub(super) fn introduce(channel: &Channel, context: &CudaContext) -> Result<Acquaintance> {
     let mine = Introduction {
         nccl_version: library::version()?.to_string(),
@@ -95,9 +100,15 @@ pub(super) fn introduce(channel: &Channel, context: &CudaContext) -> Result<Acqu
         .map(|rank| rank.compute_major)
         .min()
         .unwrap_or(mine.compute_major);
+    let mut users = std::collections::HashMap::new();
+    let take_turns = all
+        .iter()
+        .any(|rank| *users.entry(rank.gpu).or_insert(rank.process) != rank.process)
+        && environment::switch("NCCL_MULTI_RANK_GPU_ENABLE") != Some(true);
     Ok(Acquaintance {
         comm_id: all[0].nonce,
         oldest_gpu,
+        take_turns,
         ranks_on_gpu: all
             .iter()
             .filter(|rank| (rank.process, rank.gpu) == (mine.process, mine.gpu))

@@ -23,7 +23,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 use nccl_host::{Cause, Failure};
 
 pub use self::completion::Completion;
-pub(crate) use self::core::Core;
+pub(crate) use self::core::{Attendance, Core};
 pub use self::derive::Recovery;
 pub(crate) use self::handle::{Handle, Inside};
 pub(crate) use self::introduction::{gather, require_equal};
@@ -131,6 +131,8 @@ impl Comm {
     }
 
     /// Calls `callback` on a thread of its own as soon as the comm fails.
+    ///
+    /// That does not count as returning the failure: stuck work stays stuck until a call does.
     pub fn on_failure(&self, callback: impl FnOnce(&Failure) + Send + 'static) {
         let callback = parking_lot::Mutex::new(Some(callback));
         self.core.channel.on_failure(Box::new(move |failure| {
@@ -154,7 +156,8 @@ impl Comm {
         self.core.give_up(Cause::Revoked);
     }
 
-    /// Drops the comm as usual, but returns what went wrong with its work or its teardown.
+    /// Drops the comm as usual, but returns what went wrong with its work or its teardown. As
+    /// with a drop, the teardown comes later if a window or the like still keeps the comm alive.
     #[doc(alias = "ncclCommFinalize")]
     pub fn finalize(self) -> Result<()> {
         self.wait()?;

@@ -10,11 +10,13 @@ impl Comm {
     ///
     /// MPI is used for one broadcast, on the calling thread, and never again: the comm may outlive
     /// MPI, and any threading level will do.
+    #[track_caller]
     pub fn from_mpi(communicator: &impl Communicator) -> Result<Self> {
         Self::from_mpi_with(communicator, &Config::new())
     }
 
     /// Like [`from_mpi`](Self::from_mpi), with settings.
+    #[track_caller]
     pub fn from_mpi_with(communicator: &impl Communicator, config: &Config) -> Result<Self> {
         if communicator.test_inter() {
             return Err(Error::invalid(

@@ -35,8 +35,7 @@ impl Owner {
         if std::thread::panicking() {
             core.collect(core.channel.fail(Cause::Panicked(String::new())));
         }
-        let settled = core.handle.is_settled();
-        let drained = if settled {
+        let drained = if core.handle.is_settled() {
             Ok(())
         } else {
             core.drain("drop", None)
@@ -49,7 +48,13 @@ impl Owner {
                 .recv_timeout(TEARDOWN_WAIT);
             return drained.and(destroyed.unwrap_or(Ok(())));
         };
-        if !settled && !core.is_collected() && !core.settings.config.stays_alive {
+        if core.is_known_to_this_thread() {
+            core.collect(failure.clone());
+        }
+        if !(core.is_collected()
+            || core.settings.config.stays_alive
+            || watchdog::has_nothing_at_risk(&core))
+        {
             // Released now, a copy that is queued behind the work would return garbage as `Ok`.
             watchdog::adopt(&core, failure);
             return Ok(());

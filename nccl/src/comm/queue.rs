@@ -20,12 +20,6 @@ pub(crate) struct Queue {
     events: VecDeque<Arc<CudaEvent>>,
 }
 
-/// The end of a comm's work at some moment.
-pub(super) struct Tail {
-    pub events: Vec<Arc<CudaEvent>>,
-    pub launches: u64,
-}
-
 impl Queue {
     pub(super) fn new(recorder: Recorder) -> Self {
         Self {
@@ -50,6 +44,7 @@ impl Queue {
         self.switch_to(stream)
     }
 
+    #[cold]
     fn switch_to(&mut self, stream: &Arc<CudaStream>) -> Result<()> {
         // The thread that waits may not be this one, and could not reach this stream.
         if cuda::is_per_thread(stream) {
@@ -82,7 +77,11 @@ impl Queue {
     }
 
     /// The end of all the work, and of whatever is on `also`.
-    pub(super) fn tail(&self, call: &'static str, also: Option<&Arc<CudaStream>>) -> Result<Tail> {
+    pub(super) fn tail(
+        &self,
+        call: &'static str,
+        also: Option<&Arc<CudaStream>>,
+    ) -> Result<Vec<Arc<CudaEvent>>> {
         let also = also.filter(|also| {
             self.streams
                 .iter()
@@ -93,17 +92,24 @@ impl Queue {
             cuda::prepare(call, stream)?;
             events.push(Arc::new(cuda::tail_of(stream)?));
         }
-        Ok(Tail {
-            events,
-            launches: self.launches,
-        })
+        Ok(events)
     }
 
-    /// Forgets the work, if the tail that had `launches` covered all of it.
-    pub(super) fn settle(&mut self, launches: u64) {
+    pub(super) fn launches(&self) -> u64 {
+        self.launches
+    }
+
+    /// Forgets what a successful wait covered, and what else has finished, unless more has been
+    /// launched since that wait began.
+    pub(super) fn settle(&mut self, launches: u64, covered: impl Fn(&CudaStream) -> bool) {
         if self.launches == launches {
-            self.streams.clear();
-            self.events.clear();
+            let is_idle = |stream: &CudaStream| {
+                cuda::prepare("wait", stream).is_ok() && cuda::is_idle(stream) == Ok(true)
+            };
+            self.streams
+                .retain(|stream| !covered(stream) && !is_idle(stream));
+            self.events
+                .retain(|event| cuda::is_complete(event) != Ok(true));
         }
     }
 }

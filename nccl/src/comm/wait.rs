@@ -5,7 +5,8 @@ use std::sync::Arc;
 use cudarc::driver::{CudaEvent, CudaStream, result};
 use nccl_host::Mark;
 
-use super::{Comm, Core, OnStream};
+use super::queue::Queue;
+use super::{Comm, Core, Inside, OnStream};
 use crate::memory::{Usage, byte_size};
 use crate::poller::Backoff;
 use crate::{Element, Error, Result, Source, cuda};
@@ -14,13 +15,27 @@ use crate::{Element, Error, Result, Source, cuda};
 pub(super) struct Pending {
     events: Vec<Arc<CudaEvent>>,
     mark: Mark,
+    launches: u64,
+    /// The handle of the one stream that the events cover, if not all.
+    only: Option<usize>,
 }
 
 impl Core {
     /// Starts the comparison with the peers, so that it overlaps the GPU's work.
-    pub(super) fn pending(&self, events: Vec<Arc<CudaEvent>>, mark: Mark) -> Pending {
+    fn pending(
+        &self,
+        queue: &Queue,
+        events: Vec<Arc<CudaEvent>>,
+        only: Option<&CudaStream>,
+    ) -> Pending {
+        let mark = queue.recorder.mark();
         self.channel.request(&mark);
-        Pending { events, mark }
+        Pending {
+            events,
+            mark,
+            launches: queue.launches(),
+            only: only.map(|stream| stream.cu_stream() as usize),
+        }
     }
 
     /// Whether the work has succeeded. A failure is returned, but not yet counted as collected.
@@ -40,6 +55,17 @@ impl Core {
         }
     }
 
+    /// Notes that the work has succeeded, so that a later failure puts none of it at risk.
+    pub(super) fn settle(&self, pending: &Pending) {
+        if let Some(mut inside) = self.handle.try_enter_live() {
+            inside.settle(pending.launches, |stream| {
+                pending
+                    .only
+                    .is_none_or(|only| only == stream.cu_stream() as usize)
+            });
+        }
+    }
+
     fn finish(&self, call: &'static str, pending: &Pending) -> Result<()> {
         let waited = Backoff::start();
         while !self.poll(pending)? {
@@ -51,20 +77,17 @@ impl Core {
         Ok(())
     }
 
-    /// Waits until the peers have made calls that match all of this rank's up to `mark`.
-    pub(crate) fn await_agreement(&self, call: &'static str, mark: Mark) -> Result<()> {
-        self.collecting(self.finish(call, &self.pending(Vec::new(), mark)))
+    /// Waits until the peers have made calls that match all of this rank's so far.
+    pub(crate) fn await_agreement(&self, call: &'static str, inside: &Inside<'_>) -> Result<()> {
+        self.collecting(self.finish(call, &self.pending(inside, Vec::new(), None)))
     }
 
     /// Waits for all the comm's work, and for whatever is on `also`. Like `poll`, it collects no failure.
     pub(crate) fn drain(&self, call: &'static str, also: Option<&Arc<CudaStream>>) -> Result<()> {
-        let (tail, mark) = {
-            let inside = self.handle.enter();
-            (inside.tail(call, also)?, inside.recorder.mark())
-        };
-        self.finish(call, &self.pending(tail.events, mark))?;
-        self.handle.enter().settle(tail.launches);
-        Ok(())
+        let inside = self.handle.enter();
+        let pending = self.pending(&inside, inside.tail(call, also)?, None);
+        drop(inside);
+        self.finish(call, &pending).map(|()| self.settle(&pending))
     }
 }
 
@@ -86,17 +109,20 @@ impl Comm {
     }
 
     /// Copies a buffer to the host. Unlike cudarc's copies, it returns the comm's failure where they
-    /// would hang or give garbage.
+    /// would hang or give garbage. It vouches only for this comm's work on the buffer.
     pub fn download<T: Element>(&self, buffer: &impl Source<Element = T>) -> Result<Vec<T>> {
         OnStream::from(self).download(buffer)
     }
 }
 
 impl OnStream<'_> {
-    /// Like [`Comm::wait`], but only for what is on this stream.
+    /// Like [`Comm::wait`], but only for the GPU work on this stream. The peers must still have
+    /// matched all of the comm's earlier calls, since any of them may have fed that work.
     pub fn wait(&self) -> Result<()> {
         let core = &self.comm.core;
-        core.collecting(core.finish("wait", &self.pending("wait")?))
+        let pending = self.pending("wait")?;
+        core.collecting(core.finish("wait", &pending))
+            .map(|()| core.settle(&pending))
     }
 
     /// Like [`Comm::barrier`], on this stream.
@@ -108,6 +134,10 @@ impl OnStream<'_> {
 
     /// Like [`Comm::download`], on this stream.
     pub fn download<T: Element>(&self, buffer: &impl Source<Element = T>) -> Result<Vec<T>> {
+        self.comm.core.attend().end(self.copy_to_host(buffer))
+    }
+
+    fn copy_to_host<T: Element>(&self, buffer: &impl Source<Element = T>) -> Result<Vec<T>> {
         const CALL: &str = "download";
         let len = buffer.nccl_shape().len;
         byte_size(CALL, "buffer", len, size_of::<T>())?;
@@ -123,7 +153,6 @@ impl OnStream<'_> {
                 result::memcpy_dtoh_async(&mut values, lease.address, self.stream.cu_stream())
             }?;
         }
-        self.comm.check()?;
         Ok(values)
     }
 
@@ -133,8 +162,9 @@ impl OnStream<'_> {
         Usage::new(call, core, self.stream)?;
         let inside = core.enter()?;
         Ok(core.pending(
+            &inside,
             vec![Arc::new(cuda::tail_of(self.stream)?)],
-            inside.recorder.mark(),
+            Some(self.stream),
         ))
     }
 }

@@ -5,13 +5,14 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::thread::Thread;
 use std::time::{Duration, Instant};
 
-use nccl_host::{Cause, Failure};
+use cudarc::driver::CudaEvent;
+use nccl_host::Failure;
 use parking_lot::Mutex;
 
-use super::core::{Family, fail_channel, gentlest_end, is_deliberate};
+use super::core::{Family, fail_channel, gentlest_end};
 use super::handle::Stage;
 use super::{Core, Handle};
-use crate::{background, log};
+use crate::{background, cuda, log};
 
 const TICK: Duration = Duration::from_millis(100);
 
@@ -27,6 +28,8 @@ struct Orphan {
     handle: Arc<Handle>,
     family: Arc<Family>,
     failure: Arc<Failure>,
+    /// The end of its work, unless that could not be recorded.
+    tail: Option<Vec<Arc<CudaEvent>>>,
     deadline: Instant,
 }
 
@@ -50,7 +53,7 @@ pub(super) fn watch(core: &Arc<Core>) {
 
     let (family, rank) = (core.family.clone(), core.rank);
     core.channel.on_failure(Box::new(move |failure| {
-        let is_news = if is_deliberate(failure) {
+        let is_news = if !failure.cause.fails_family() {
             !failure.ranks().contains(&rank)
         } else {
             !family.logged.swap(true, SeqCst)
@@ -71,7 +74,9 @@ pub(super) fn wake() {
 
 pub(super) fn adopt(core: &Core, failure: Arc<Failure>) {
     let deadline = Instant::now() + core.timeout();
+    let tail = core.handle.enter().tail("drop", None).ok();
     ORPHANS.lock().push(Orphan {
+        tail,
         handle: core.handle.clone(),
         family: core.family.clone(),
         failure,
@@ -80,24 +85,28 @@ pub(super) fn adopt(core: &Core, failure: Arc<Failure>) {
     wake();
 }
 
-/// Comms that share resources share NCCL's abort flag, so they must fail before it goes up.
-pub(super) fn abort_sharers_of(core: &Core) {
-    let Some(shared) = &core.handle.shared else {
-        return;
-    };
-    for other in snapshot()
-        .iter()
-        .filter_map(|watched| watched.core.upgrade())
-    {
-        if other
-            .handle
-            .shared
-            .as_ref()
-            .is_some_and(|theirs| Arc::ptr_eq(theirs, shared))
-        {
-            other.channel.fail(Cause::Aborted);
-        }
+/// The comms that share `core`'s resources, and with them NCCL's abort flag.
+pub(super) fn sharers_of(core: &Core) -> Vec<Arc<Core>> {
+    if core.handle.shared.is_none() {
+        return Vec::new();
     }
+    let all = snapshot()
+        .into_iter()
+        .filter_map(|watched| watched.core.upgrade());
+    all.filter(|other| other.handle.shares_with(&core.handle))
+        .collect()
+}
+
+/// Whether raising the comm's abort flag would cut no work short.
+pub(super) fn has_nothing_at_risk(core: &Core) -> bool {
+    core.handle.is_settled()
+        && sharers_of(core)
+            .iter()
+            .all(|other| other.handle.is_settled())
+        && !ORPHANS
+            .lock()
+            .iter()
+            .any(|orphan| orphan.handle.shares_with(&core.handle))
 }
 
 fn snapshot() -> Vec<Arc<Watched>> {
@@ -140,14 +149,20 @@ impl Watched {
             );
             return;
         }
+        if self.blocked_for(core) > core.timeout() {
+            core.channel.time_out("a call into NCCL");
+        }
+    }
+
+    /// For how long one thread has been seen inside the comm's lock.
+    fn blocked_for(&self, core: &Core) -> Duration {
         let mut seen = self.visit.lock();
         match (core.handle.visit(), *seen) {
-            (Some(visit), Some((same, since))) if visit == same => {
-                if since.elapsed() > core.timeout() {
-                    core.channel.time_out("a call into NCCL");
-                }
+            (Some(visit), Some((same, since))) if visit == same => since.elapsed(),
+            (visit, _) => {
+                *seen = visit.map(|visit| (visit, Instant::now()));
+                Duration::ZERO
             }
-            (visit, _) => *seen = visit.map(|visit| (visit, Instant::now())),
         }
     }
 
@@ -155,8 +170,9 @@ impl Watched {
         if core.handle.goal() != Stage::Live {
             return;
         }
-        // A thread that is inside will return the failure as soon as it is freed.
-        if core.is_collected() || core.handle.visit().is_some() || core.handle.is_settled() {
+        // A thread that is in a call will return the failure as soon as it is freed.
+        let has_caller = core.callers.load(SeqCst) > 0 || self.blocked_for(core) >= TICK;
+        if core.is_collected() || has_caller || has_nothing_at_risk(core) {
             core.release(gentlest_end(failure));
         } else if self.failed_at.get_or_init(Instant::now).elapsed() > core.timeout()
             && !core.settings.config.stays_alive
@@ -168,7 +184,11 @@ impl Watched {
 
 impl Orphan {
     fn is_still_stuck(&self) -> bool {
-        if self.family.collected.load(SeqCst) {
+        let has_finished = self.tail.as_ref().is_some_and(|tail| {
+            tail.iter()
+                .all(|event| cuda::is_complete(event) != Ok(false))
+        });
+        if self.family.collected.load(SeqCst) || (has_finished && self.handle.shared.is_none()) {
             self.handle.interrupt(Stage::Freed, || ());
             return false;
         }

@@ -33,7 +33,8 @@ impl<'a> Operation<'a> {
                 argument,
                 multiple,
                 actual: len,
-            });
+            }
+            .unlikely());
         }
         Ok(len / multiple)
     }
@@ -41,8 +42,8 @@ impl<'a> Operation<'a> {
     /// Whether this rank's call needs the buffer that only the root uses. With registered memory all
     /// do: NCCL picks its path, and finds the root's buffer, by the addresses that each rank passes.
     #[inline]
-    fn needs_roots_buffer(&self) -> bool {
-        self.peer == self.usage.core.rank || self.is_exposed()
+    fn needs_roots_buffer(&self, buffer: &impl Readable) -> bool {
+        self.peer == self.usage.core.rank || self.is_exposed() || buffer.nccl_shape().is_tied
     }
 
     /// A send and a receive buffer of one length.
@@ -94,7 +95,7 @@ impl<'a> Operation<'a> {
         self.count = self.typed_as(recv);
         self.writes("recv", recv, self.count)?;
         self.send.address = self.recv.address;
-        if self.needs_roots_buffer() {
+        if self.needs_roots_buffer(send) {
             self.reads("send", send, self.count)?;
         }
         Ok(())
@@ -112,7 +113,7 @@ impl<'a> Operation<'a> {
         self.count = self.typed_as(send);
         self.reads("send", send, self.count)?;
         self.recv.address = self.send.address;
-        if self.needs_roots_buffer() {
+        if self.needs_roots_buffer(recv) {
             self.writes("recv", recv, self.count)?;
         }
         self.reduces(op)
@@ -130,7 +131,7 @@ impl<'a> Operation<'a> {
         self.count = self.typed_as(send);
         self.reads("send", send, self.count)?;
         self.recv.address = self.send.address;
-        if root.is_none() || self.needs_roots_buffer() {
+        if root.is_none() || self.needs_roots_buffer(recv) {
             self.writes("recv", recv, self.times_size("recv")?)?;
         }
         Ok(())
@@ -148,7 +149,7 @@ impl<'a> Operation<'a> {
         self.count = self.typed_as(recv);
         self.writes("recv", recv, self.count)?;
         self.send.address = self.recv.address;
-        if root.is_none() || self.needs_roots_buffer() {
+        if root.is_none() || self.needs_roots_buffer(send) {
             self.reads("send", send, self.times_size("send")?)?;
         }
         Ok(())

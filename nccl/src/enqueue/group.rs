@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::launch::{launch_group, simulate};
 use super::operation::Operation;
+use crate::comm::Attendance;
 use crate::memory::Usage;
 use crate::{Completion, Error, OnStream, Result};
 
@@ -34,8 +35,7 @@ use crate::{Completion, Error, OnStream, Result};
 pub fn group<'env, T>(record: impl FnOnce(&Group<'env>) -> Result<T>) -> Result<T> {
     let group = Group::new();
     let value = record(&group)?;
-    launch_group(&mut group.operations.borrow_mut())?;
-    Ok(value)
+    group.launch().map(|()| value)
 }
 
 /// NCCL's estimate of how long a [`group`] would take. Nothing is launched.
@@ -79,9 +79,24 @@ impl<'env> Group<'env> {
         }
     }
 
+    #[inline]
+    fn launch(&self) -> Result<()> {
+        let places = self.places.borrow();
+        let attendances: SmallVec<[Attendance<'_>; 4]> = places
+            .iter()
+            .map(|place| place.comm.core.attend())
+            .collect();
+        let mut operations = self.operations.borrow_mut();
+        let launched = launch_group(&mut operations);
+        operations.clear();
+        attendances
+            .into_iter()
+            .fold(launched, |result, attendance| attendance.end(result))
+    }
+
     /// Like [`group`], but gives a handle for the work on all its comms and streams.
     pub fn with_completion(record: impl FnOnce(&Self) -> Result<()>) -> Result<Completion> {
-        let places = group(|group| record(group).map(|()| group.places.take()))?;
+        let places = group(|group| record(group).map(|()| group.places.borrow().clone()))?;
         Completion::of(places)
     }
 
@@ -119,7 +134,8 @@ impl<'env> InGroup<'_, 'env> {
     ) -> Result<()> {
         let usage = Usage::new(call, &self.place.comm.core, self.place.stream)?;
         let mut operation = Operation::new(usage, kind, Location::caller());
-        describe(&mut operation)?;
+        let attendance = usage.core.attend();
+        attendance.end(describe(&mut operation))?;
         self.group.operations.borrow_mut().push(operation);
         Ok(())
     }

@@ -45,6 +45,7 @@ impl Operation<'_> {
     /// # Safety
     ///
     /// As for `issue`.
+    #[cold]
     unsafe fn issue_scaled(&self, comm: ncclComm_t, mut bits: u64) -> Result<(), Refusal> {
         let core = self.usage.core;
         let nccl = core.handle.nccl;
@@ -169,7 +170,7 @@ impl Operation<'_> {
     /// # Safety
     ///
     /// As for `issue`, and all that NCCL touches for `piece` lies within the leased buffers.
-    #[inline]
+    #[inline(always)]
     unsafe fn issue_piece(
         &self,
         comm: ncclComm_t,

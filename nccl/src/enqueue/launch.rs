@@ -17,13 +17,15 @@ use crate::{Error, Result, cuda};
 /// The locked comms of a launch.
 type Entered<'a> = [(&'a Core, Inside<'a>)];
 
-/// Launches one operation.
-#[inline]
-pub(super) fn launch_one(operation: &Operation<'_>) -> Result<()> {
+/// Launches one operation, whose comm was found healthy after it was entered.
+#[inline(always)]
+pub(super) fn launch_one<'a>(
+    operation: &Operation<'_>,
+    entered: &mut [(&'a Core, Inside<'a>); 1],
+) -> Result<()> {
     let operations = std::slice::from_ref(operation);
     check_together(operations)?;
-    let core = operation.usage.core;
-    launch(operations, &mut [(core, core.enter()?)])
+    launch(operations, entered)
 }
 
 /// Launches operations as one group.
@@ -69,8 +71,7 @@ pub(crate) fn launch_kernel(
         site,
     });
     launch()?;
-    inside.launched_on(usage.stream)?;
-    usage.core.check()
+    inside.launched_on(usage.stream)
 }
 
 fn enter_all<'a>(operations: &[Operation<'a>]) -> Result<SmallVec<[(&'a Core, Inside<'a>); 2]>> {
@@ -94,8 +95,11 @@ fn enter_all<'a>(operations: &[Operation<'a>]) -> Result<SmallVec<[(&'a Core, In
         .collect()
 }
 
-#[inline]
+#[inline(always)]
 fn position(entered: &Entered<'_>, operation: &Operation<'_>) -> usize {
+    if entered.len() == 1 {
+        return 0;
+    }
     entered
         .iter()
         .position(|&(core, _)| std::ptr::eq(core, operation.usage.core))
@@ -138,18 +142,23 @@ fn launch(operations: &[Operation<'_>], entered: &mut Entered<'_>) -> Result<()>
 /// kernel is queued nothing can keep it from running, so the calls are compared before that.
 #[cold]
 fn await_peers(operations: &[Operation<'_>], entered: &Entered<'_>) -> Result<()> {
-    for &(core, ref inside) in entered.iter().filter(|(core, _)| core.size > 1) {
-        let exposed = operations
-            .iter()
-            .find(|operation| std::ptr::eq(operation.usage.core, core) && operation.is_exposed());
-        if let Some(operation) = exposed {
-            let agreed = core.await_agreement(operation.usage.call, inside.recorder.mark());
-            agreed
-                .and_then(|()| shield(operation))
-                .inspect_err(|error| fail_all(entered, error))?;
+    let prepare = |core: &Core, inside: &Inside<'_>| {
+        let own = || {
+            operations
+                .iter()
+                .filter(|operation| std::ptr::eq(operation.usage.core, core))
+        };
+        if let Some(operation) = own().find(|operation| operation.could_overrun()) {
+            core.await_agreement(operation.usage.call, inside)?;
         }
-    }
-    Ok(())
+        own()
+            .filter(|operation| operation.is_exposed())
+            .try_for_each(shield)
+    };
+    let mut with_peers = entered.iter().filter(|(core, _)| core.size > 1);
+    with_peers
+        .try_for_each(|(core, inside)| prepare(core, inside))
+        .inspect_err(|error| fail_all(entered, error))
 }
 
 /// Keeps a faulty symmetric kernel from starting early, by queueing something that cannot.
@@ -192,11 +201,10 @@ fn issue_all(operations: &[Operation<'_>], entered: &Entered<'_>) -> Result<(), 
     })
 }
 
-#[inline]
+#[inline(always)]
 fn conclude(entered: &Entered<'_>, issued: Result<(), Refusal>) -> Result<()> {
     match issued {
-        // A comm may have been aborted while NCCL had this thread.
-        Ok(()) => entered.iter().try_for_each(|(core, _)| core.check()),
+        Ok(()) => Ok(()),
         Err(refusal) => {
             let cause = entered
                 .iter()

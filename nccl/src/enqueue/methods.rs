@@ -24,9 +24,10 @@ macro_rules! collectives {
             recv: &$a mut R,
             op: impl Into<Reduction<$a>>,
         ) -> Result<()> {
+            let op = op.into();
             self.submit("all_reduce", CallKind::AllReduce, |o| {
                 o.elementwise(send, recv)?;
-                o.reduces(op.into())
+                o.reduces(op)
             })
         }
 
@@ -38,9 +39,10 @@ macro_rules! collectives {
             buffer: &$a mut B,
             op: impl Into<Reduction<$a>>,
         ) -> Result<()> {
+            let op = op.into();
             self.submit("all_reduce_in_place", CallKind::AllReduce, |o| {
                 o.in_place(buffer)?;
-                o.reduces(op.into())
+                o.reduces(op)
             })
         }
 
@@ -87,7 +89,8 @@ macro_rules! collectives {
             op: impl Into<Reduction<$a>>,
             root: usize,
         ) -> Result<()> {
-            self.submit("reduce", CallKind::Reduce, |o| o.reduce(send, recv, op.into(), root))
+            let op = op.into();
+            self.submit("reduce", CallKind::Reduce, |o| o.reduce(send, recv, op, root))
         }
 
         /// A reduce whose result replaces the root's input. The other ranks' buffers stay as they are.
@@ -99,10 +102,11 @@ macro_rules! collectives {
             op: impl Into<Reduction<$a>>,
             root: usize,
         ) -> Result<()> {
+            let op = op.into();
             self.submit("reduce_in_place", CallKind::Reduce, |o| {
                 o.with_peer("root", root)?;
                 o.in_place(buffer)?;
-                o.reduces(op.into())
+                o.reduces(op)
             })
         }
 
@@ -137,9 +141,10 @@ macro_rules! collectives {
             recv: &$a mut R,
             op: impl Into<Reduction<$a>>,
         ) -> Result<()> {
+            let op = op.into();
             self.submit("reduce_scatter", CallKind::ReduceScatter, |o| {
                 o.scatter(send, recv, None)?;
-                o.reduces(op.into())
+                o.reduces(op)
             })
         }
 
@@ -151,9 +156,10 @@ macro_rules! collectives {
             buffer: &$a mut B,
             op: impl Into<Reduction<$a>>,
         ) -> Result<()> {
+            let op = op.into();
             self.submit("reduce_scatter_in_place", CallKind::ReduceScatter, |o| {
                 o.in_place_parts(buffer, OwnPart::Received)?;
-                o.reduces(op.into())
+                o.reduces(op)
             })
         }
 
@@ -267,9 +273,10 @@ macro_rules! collectives {
             counts: &$a [usize],
             op: impl Into<Reduction<$a>>,
         ) -> Result<()> {
+            let op = op.into();
             self.submit("reduce_scatter_uneven", CallKind::ReduceScatterUneven, |o| {
                 o.scatter_uneven(send, recv, counts)?;
-                o.reduces(op.into())
+                o.reduces(op)
             })
         }
 
@@ -282,9 +289,10 @@ macro_rules! collectives {
             counts: &$a [usize],
             op: impl Into<Reduction<$a>>,
         ) -> Result<()> {
+            let op = op.into();
             self.submit("reduce_scatter_uneven_in_place", CallKind::ReduceScatterUneven, |o| {
                 o.in_place_uneven(buffer, counts, OwnPart::Received)?;
-                o.reduces(op.into())
+                o.reduces(op)
             })
         }
 
@@ -364,10 +372,17 @@ impl<'s> OnStream<'s> {
     where
         's: 'a,
     {
-        let usage = Usage::new(call, &self.comm.core, self.stream)?;
-        let mut operation = Operation::new(usage, kind, Location::caller());
-        describe(&mut operation)?;
-        launch_one(&operation)
+        let core = &self.comm.core;
+        // Held around the leases too: they can block on a full stream, and the watchdog frees a
+        // thread that it sees inside.
+        let mut entered = [(&**core, core.handle.enter())];
+        {
+            let usage = Usage::new(call, core, self.stream)?;
+            let mut operation = Operation::new(usage, kind, Location::caller());
+            describe(&mut operation)?;
+            launch_one(&operation, &mut entered)?;
+        }
+        core.check()
     }
 }
 

@@ -7,6 +7,7 @@ use nccl_host::{Call, CallKind, Memory, Place, Recorder};
 
 use crate::memory::{Lease, Readable, Shape, Usage, Writable, byte_size};
 use crate::op::Choice;
+use crate::symmetric::WINDOW_SLACK;
 use crate::{DType, Error, Op, Reduction, Result};
 
 /// One of an operation's buffers.
@@ -25,11 +26,12 @@ impl<'a> Operand<'a> {
         bytes: 0,
     };
 
+    #[inline]
     pub fn range(&self) -> Range<u64> {
         self.lease.address..self.lease.address.saturating_add(self.bytes)
     }
 
-    #[inline]
+    #[inline(always)]
     fn fill(
         &mut self,
         call: &'static str,
@@ -48,7 +50,8 @@ impl<'a> Operand<'a> {
                 argument,
                 alignment,
                 address: self.address,
-            });
+            }
+            .unlikely());
         }
         Ok(())
     }
@@ -96,12 +99,12 @@ impl<'a> Operation<'a> {
     /// Takes the element type from `buffer`, and gives its length.
     #[inline]
     pub fn typed_as(&mut self, buffer: &impl Readable) -> usize {
-        let Shape { dtype, len } = buffer.nccl_shape();
+        let Shape { dtype, len, .. } = buffer.nccl_shape();
         self.dtype = dtype;
         len
     }
 
-    #[inline]
+    #[inline(always)]
     fn expect(&self, argument: &'static str, actual: Shape, len: usize) -> Result<()> {
         let call = self.usage.call;
         if actual.dtype != self.dtype {
@@ -110,7 +113,8 @@ impl<'a> Operation<'a> {
                 argument,
                 expected: self.dtype,
                 actual: actual.dtype,
-            });
+            }
+            .unlikely());
         }
         if actual.len != len {
             return Err(Error::Length {
@@ -118,13 +122,14 @@ impl<'a> Operation<'a> {
                 argument,
                 expected: len,
                 actual: actual.len,
-            });
+            }
+            .unlikely());
         }
         Ok(())
     }
 
     /// Makes `buffer`, which must have `len` elements, what NCCL reads.
-    #[inline]
+    #[inline(always)]
     pub fn reads(
         &mut self,
         argument: &'static str,
@@ -139,7 +144,7 @@ impl<'a> Operation<'a> {
     }
 
     /// Makes `buffer`, which must have `len` elements, what NCCL writes.
-    #[inline]
+    #[inline(always)]
     pub fn writes(
         &mut self,
         argument: &'static str,
@@ -162,7 +167,8 @@ impl<'a> Operation<'a> {
                 argument,
                 size,
                 actual,
-            });
+            }
+            .unlikely());
         }
         self.peer = actual;
         Ok(())
@@ -181,6 +187,7 @@ impl<'a> Operation<'a> {
         }
     }
 
+    #[cold]
     fn reduces_with_care(&mut self, choice: Choice<'a>) -> Result<()> {
         let (usage, dtype) = (self.usage, self.dtype);
         let op = match choice {
@@ -196,22 +203,15 @@ impl<'a> Operation<'a> {
                 Op::PreMulSum(crate::Scalar { dtype, bits: 0 })
             }
         };
-        if dtype.is_fp8() && usage.core.oldest_gpu < 9 {
+        if dtype.is_fp8() && usage.core.acquaintance.oldest_gpu < 9 {
             let reason = format!(
                 "reducing {dtype} needs compute capability 9.0 on all ranks, but one has {}.x",
-                usage.core.oldest_gpu
+                usage.core.acquaintance.oldest_gpu
             );
             return Err(Error::unsupported(usage.call, reason));
         }
         if let Op::PreMulSum(scalar) = op {
-            self.expect(
-                "scalar",
-                Shape {
-                    dtype: scalar.dtype,
-                    len: 1,
-                },
-                1,
-            )?;
+            self.expect("scalar", Shape::plain(scalar.dtype, 1), 1)?;
             if usage.core.size == 1 && !usage.core.quirks.can_scale_on_one_rank(dtype) {
                 return Err(Error::unsupported(
                     usage.call,
@@ -262,8 +262,20 @@ impl<'a> Operation<'a> {
         )
     }
 
+    /// Whether it must not run until the peers' calls are known to match.
+    ///
+    /// A peer reaches as far from this rank's address as its own call says. Between small calls on
+    /// our windows that is harmless: it stays within memory that peers may write at any time.
+    pub fn could_overrun(&self) -> bool {
+        let is_forgiving = |operand: &Operand<'_>| {
+            operand.bytes == 0
+                || (operand.bytes <= WINDOW_SLACK as u64 && operand.lease.slack >= WINDOW_SLACK)
+        };
+        self.is_exposed() && !(is_forgiving(&self.send) && is_forgiving(&self.recv))
+    }
+
     /// Hands it to the host channel, to be compared with the peers' calls and kept for a trace.
-    #[inline]
+    #[inline(always)]
     pub fn record(&self, recorder: &mut Recorder) {
         let memory = Memory {
             send: self.send.lease.place,

@@ -5,9 +5,9 @@ use smallvec::SmallVec;
 use super::operation::Operation;
 use crate::{Error, Result};
 
-#[inline]
+#[inline(always)]
 pub(super) fn check_together(operations: &[Operation<'_>]) -> Result<()> {
-    if operations.iter().any(Operation::may_alias) {
+    if may_overlap(operations) {
         check_overlap(operations)?;
     }
     if operations.iter().any(is_to_self) {
@@ -16,6 +16,18 @@ pub(super) fn check_together(operations: &[Operation<'_>]) -> Result<()> {
     Ok(())
 }
 
+#[inline(always)]
+fn may_overlap(operations: &[Operation<'_>]) -> bool {
+    match operations {
+        [only] if only.scale.is_none() => {
+            let (send, recv) = (only.send.range(), only.recv.range());
+            send.start < recv.end && recv.start < send.end
+        }
+        _ => operations.iter().any(Operation::may_alias),
+    }
+}
+
+#[inline(never)]
 fn check_overlap(operations: &[Operation<'_>]) -> Result<()> {
     let mut ranges = SmallVec::<[_; 8]>::new();
     for operation in operations {

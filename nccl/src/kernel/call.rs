@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::Grid;
 use super::abi::{RawExtras, RawSlice, RawSpan};
 use super::function::Kernel;
+use crate::comm::Attendance;
 use crate::enqueue::launch_kernel;
 use crate::memory::{Lease, Shape, Usage, Writable, byte_size};
 use crate::symmetric::{RawDevComm, WindowHandle};
@@ -56,6 +57,7 @@ pub struct Call<'a> {
     usage: Usage<'a>,
     scratch: &'a mut [MaybeUninit<u128>],
     leases: SmallVec<[Lease<'a>; 6]>,
+    attendance: Option<Attendance<'a>>,
 }
 
 /// Something that a comm or a devcomm hands out for kernels.
@@ -76,6 +78,7 @@ impl Kernel {
         scratch: &'a mut Scratch<WORDS>,
     ) -> Result<Call<'a>> {
         let comm = self.dev.comm();
+        let attendance = Some(comm.core.attend());
         let usage = Usage::new(
             self.name,
             &comm.core,
@@ -88,6 +91,7 @@ impl Kernel {
             usage,
             scratch: &mut scratch.0,
             leases: SmallVec::new(),
+            attendance,
         })
     }
 }
@@ -292,8 +296,8 @@ impl<'a> Call<'a> {
             .map(|&start| scratch.wrapping_byte_add(start).cast())
             .collect();
         let mut order = kernel.dev.order();
-        let _in_order = order.nccl_write(usage, "dev")?;
-        launch_kernel(usage, Location::caller(), || {
+        let in_order = order.nccl_write(usage, "dev")?;
+        let launched = launch_kernel(usage, Location::caller(), || {
             let (grid, block, stream) =
                 (config.grid_dim, config.block_dim, usage.stream.cu_stream());
             // SAFETY: the caller's promise. The driver copies the parameters, and the leases keep the
@@ -308,7 +312,13 @@ impl<'a> Call<'a> {
                     &mut parameters,
                 )
             }
-        })
+        });
+        drop(in_order);
+        self.leases.clear();
+        self.attendance
+            .take()
+            .into_iter()
+            .fold(launched, |result, attendance| attendance.end(result))
     }
 }
 

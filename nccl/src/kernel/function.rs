@@ -133,7 +133,7 @@ impl Kernel {
         let multiprocessors = comm
             .context()
             .attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
-        Ok((on_each * multiprocessors) as u32 / comm.core.ranks_on_gpu)
+        Ok((on_each * multiprocessors) as u32 / comm.core.acquaintance.ranks_on_gpu)
     }
 
     #[inline]

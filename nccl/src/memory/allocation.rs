@@ -41,33 +41,39 @@ pub(crate) trait Tie: Send + Sync {
 pub(crate) struct Allocation {
     pub address: u64,
     pub bytes: usize,
+    /// Unused bytes after the end.
+    pub slack: usize,
     pub context: Arc<CudaContext>,
     pub ties: Vec<Box<dyn Tie>>,
     /// Frees the memory, or gives it back to its owner.
     free: Mutex<Option<Box<dyn FnOnce() + Send>>>,
     /// The work of the parts that have been dropped.
     uses: Mutex<Vec<Use>>,
+    /// Other GPUs that read it, on streams that are not known.
+    readers: Mutex<Vec<Arc<CudaContext>>>,
 }
 
 impl Allocation {
-    pub fn new(context: &Arc<CudaContext>, bytes: usize) -> Result<Self> {
+    pub fn new(context: &Arc<CudaContext>, bytes: usize, slack: usize) -> Result<Self> {
         let nccl = library::load()?;
         cuda::require_primary("alloc", context)?;
         cuda::bind(context)?;
         let address = if bytes == 0 {
             0
         } else {
-            allocate(nccl, bytes)?
+            allocate(nccl, bytes + slack)?
         };
         background::guard_exit();
-        Ok(Self::adopt(context, address, bytes, move || {
+        let mut allocation = Self::adopt(context, address, bytes, move || {
             // SAFETY: the address came from `ncclMemAlloc`, and nothing uses it any more.
             if address != 0
                 && let Err(refusal) = unsafe { call!(nccl, ncclMemFree(address as _)) }
             {
                 log::warn(refusal.explain(nccl, None));
             }
-        }))
+        });
+        allocation.slack = slack;
+        Ok(allocation)
     }
 
     /// Takes charge of memory that `free` frees.
@@ -81,14 +87,16 @@ impl Allocation {
         Self {
             address,
             bytes,
+            slack: 0,
             context: context.clone(),
             ties: Vec::new(),
             free,
             uses: Mutex::default(),
+            readers: Mutex::default(),
         }
     }
 
-    #[inline]
+    #[cold]
     pub fn place(&self, core: &Core, address: u64) -> Place {
         self.ties
             .iter()
@@ -104,6 +112,15 @@ impl Allocation {
                 "a buffer of {} bytes will never be freed: {why}",
                 self.bytes
             ));
+        }
+    }
+
+    pub(super) fn outlive_context(&self, context: Result<Arc<CudaContext>>) {
+        let mut readers = self.readers.lock();
+        match context {
+            Ok(context) if readers.contains(&context) => {}
+            Ok(context) => readers.push(context),
+            Err(error) => self.leak(error),
         }
     }
 
@@ -139,12 +156,15 @@ fn allocate(nccl: &Library, bytes: usize) -> Result<u64> {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let mut uses = std::mem::take(self.uses.get_mut());
-        let soon_free = uses.is_empty() && self.ties.is_empty();
-        let mut ties: Vec<_> = self
-            .ties
-            .drain(..)
-            .map(|tie| tie.retire(uses.is_empty()))
-            .collect();
+        let drain = |reader: Arc<CudaContext>| {
+            background::spawn("nccl-drain", background::BRIEFLY, move || {
+                reader.synchronize()
+            })
+        };
+        let mut readers: Vec<_> = self.readers.get_mut().drain(..).map(drain).collect();
+        let idle = uses.is_empty() && readers.is_empty();
+        let soon_free = idle && self.ties.is_empty();
+        let mut ties: Vec<_> = self.ties.drain(..).map(|tie| tie.retire(idle)).collect();
         let mut free = self.free.get_mut().take();
         let context = self.context.clone();
         let (working, finished) = mpsc::channel::<()>();
@@ -154,7 +174,8 @@ impl Drop for Allocation {
             let _polling = cuda::Polling::begin();
             let _ = cuda::bind(&context);
             uses.retain_mut(|work| !has_finished(work));
-            if !uses.is_empty() {
+            readers.retain(|drained| drained.try_recv().is_err());
+            if !uses.is_empty() || !readers.is_empty() {
                 return false;
             }
             ties.retain_mut(|has_let_go| !has_let_go());

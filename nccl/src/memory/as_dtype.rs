@@ -28,11 +28,13 @@ fn reshape(from: Shape, dtype: DType) -> Result<Shape> {
             argument: "memory",
             multiple,
             actual: from.len,
-        });
+        }
+        .unlikely());
     }
     Ok(Shape {
         dtype,
         len: bytes / dtype.size(),
+        ..from
     })
 }
 

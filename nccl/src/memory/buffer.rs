@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaStream, result};
+use cudarc::driver::{CudaStream, DriverError, result};
 
 use super::part::{Part, Span};
 use super::{Allocation, Tie, byte_size};
@@ -32,14 +32,15 @@ pub enum Local {}
 impl<T: Element> Buffer<T> {
     /// Allocates `len` elements on the GPU of `stream`, and zeroes them on that stream.
     pub fn zeros(stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
-        Self::allocate(stream, len)
+        Self::allocate(stream, len, 0)
     }
 
     /// Allocates a buffer on the GPU of `stream`, and copies `values` into it on that stream.
     pub fn from_host(stream: &Arc<CudaStream>, values: &[T]) -> Result<Self> {
-        let mut buffer = Self::zeros(stream, values.len())?;
-        stream.memcpy_htod(values, &mut buffer)?;
-        Ok(buffer)
+        Self::filled(stream, values.len(), 0, |address, _| {
+            // SAFETY: the allocation is that long, and the driver stages pageable memory before it returns.
+            unsafe { result::memcpy_htod_async(address, values, stream.cu_stream()) }
+        })
     }
 
     /// Registers it with `comm`, so that NCCL can skip its staging copies. The buffer then keeps the
@@ -72,13 +73,26 @@ impl<T: Element> Buffer<T> {
 }
 
 impl<T: Element, K> Buffer<T, K> {
-    pub(crate) fn allocate(stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
+    /// Zeros, with `slack` more bytes after them that nothing uses.
+    pub(crate) fn allocate(stream: &Arc<CudaStream>, len: usize, slack: usize) -> Result<Self> {
+        // SAFETY: the allocation is that long.
+        Self::filled(stream, len, slack, |address, bytes| unsafe {
+            result::memset_d8_async(address, 0, bytes, stream.cu_stream())
+        })
+    }
+
+    /// `fill` gets the address and the size, and queues the first write on `stream`.
+    fn filled(
+        stream: &Arc<CudaStream>,
+        len: usize,
+        slack: usize,
+        fill: impl FnOnce(u64, usize) -> Result<(), DriverError>,
+    ) -> Result<Self> {
         let bytes = byte_size("alloc", "len", len, size_of::<T>())?;
         cuda::prepare("alloc", stream)?;
-        let allocation = Allocation::new(stream.context(), bytes)?;
+        let allocation = Allocation::new(stream.context(), bytes, slack)?;
         if bytes > 0 {
-            // SAFETY: the allocation is that long, and `whole` makes it outlive the stream's work.
-            unsafe { result::memset_d8_async(allocation.address, 0, bytes, stream.cu_stream()) }?;
+            fill(allocation.address, bytes)?;
         }
         Self::whole(allocation, len, stream)
     }
@@ -182,11 +196,15 @@ impl<T, K> From<SplitError<T, K>> for Error {
 impl Comm {
     /// A [`Buffer`] of `len` zeros on this comm's GPU and stream.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<Buffer<T>> {
-        Buffer::zeros(self.stream_ref(), len)
+        self.core
+            .attend()
+            .end(Buffer::zeros(self.stream_ref(), len))
     }
 
     /// A [`Buffer`] on this comm's GPU and stream, holding a copy of `values`.
     pub fn upload<T: Element>(&self, values: &[T]) -> Result<Buffer<T>> {
-        Buffer::from_host(self.stream_ref(), values)
+        self.core
+            .attend()
+            .end(Buffer::from_host(self.stream_ref(), values))
     }
 }

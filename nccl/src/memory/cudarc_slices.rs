@@ -11,20 +11,29 @@ use cudarc::driver::{
     CudaEvent, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
     DriverError, SyncOnDrop,
 };
-use nccl_host::Place;
 
 use super::lease::Release;
-use super::{Access, Lease, Readable, Shape, Source, Usage, Writable};
-use crate::{Element, Result, cuda};
+use super::{Lease, Readable, Shape, Source, Usage, Writable};
+use crate::{Element, Error, Result, cuda};
 
 /// The slice's home stream, if the operation runs on another.
-#[inline]
+#[inline(always)]
 fn away_from(
     home: &Arc<CudaStream>,
     usage: Usage<'_>,
     argument: &'static str,
 ) -> Result<Option<Arc<CudaStream>>> {
     cuda::require_context(usage.call, argument, usage.core.context(), home.context())?;
+    if cuda::is_per_thread(home)
+        && home.context().is_event_tracking()
+        && !Arc::ptr_eq(home.context(), usage.core.context())
+    {
+        // Whichever thread drops it would free it on a stream of its own, with nothing to wait for.
+        let reason = format!(
+            "`{argument}` is on the per-thread stream of another `CudaContext`; make the comm with that one"
+        );
+        return Err(Error::invalid(usage.call, reason));
+    }
     if home.cu_stream() == usage.stream.cu_stream() {
         return Ok(None);
     }
@@ -32,12 +41,13 @@ fn away_from(
     Ok(Some(home.clone()))
 }
 
-#[inline]
+/// `shares_event` says whether another use that is under way may record the same event.
+#[inline(always)]
 fn lease<'a>(
     (address, mut guard): (u64, SyncOnDrop<'a>),
     mut home: Option<Arc<CudaStream>>,
     usage: Usage<'a>,
-    access: Access,
+    shares_event: bool,
 ) -> Result<Lease<'a>> {
     let event = match &mut guard {
         SyncOnDrop::Record(target) => target.take().map(|(event, _)| event),
@@ -51,33 +61,30 @@ fn lease<'a>(
             && stream.context().is_managing_stream_synchronization();
         if !tracked {
             cuda::wait(usage.stream, &cuda::tail_of(stream)?)?;
-        } else if access == Access::Write {
+        } else if !shares_event {
             home = None;
         }
     }
     let release = Release::Cudarc {
         event,
         stream: usage.stream,
-        access,
+        shares_event,
         home,
     };
-    Ok(Lease {
-        address,
-        place: Place::Plain,
-        release,
-    })
+    Ok(Lease::new(address, release))
 }
 
+#[inline]
 pub(super) fn release(
     event: Option<&CudaEvent>,
     stream: &CudaStream,
-    access: Access,
+    shares_event: bool,
     home: Option<&CudaStream>,
 ) -> Result<(), DriverError> {
     cuda::bind(stream.context())?;
     if let Some(event) = event {
-        if access == Access::Read && home.is_some() {
-            // The event may stand for a read on another stream, which must not be forgotten.
+        if shares_event {
+            // The event may stand for work on another stream, which must not be forgotten.
             cuda::wait(stream, event)?;
         }
         cuda::record(event, stream)?;
@@ -98,29 +105,32 @@ macro_rules! readable {
         impl<T: Element> Readable for $slice {
             #[inline]
             fn nccl_shape(&self) -> Shape {
-                Shape { dtype: T::DTYPE, len: DeviceSlice::len(self) }
+                Shape::plain(T::DTYPE, DeviceSlice::len(self))
             }
 
             #[inline]
             fn nccl_read<'a>(&'a self, usage: Usage<'a>, argument: &'static str) -> Result<Lease<'a>> {
                 let home = away_from(DeviceSlice::stream(self), usage, argument)?;
-                lease(self.device_ptr(usage.stream), home, usage, Access::Read)
+                // On the home stream this does as cudarc's own reads do, and saves a driver call.
+                let is_away = home.is_some();
+                lease(self.device_ptr(usage.stream), home, usage, is_away)
             }
         }
     )*};
 }
 
 macro_rules! writable {
-    ($($slice:ty),*) => {$(
+    ($($slice:ty: $shares_event:literal),*) => {$(
         impl<T: Element> Writable for $slice {
             #[inline]
             fn nccl_write<'a>(&'a mut self, usage: Usage<'a>, argument: &'static str) -> Result<Lease<'a>> {
                 let home = away_from(DeviceSlice::stream(self), usage, argument)?;
-                lease(self.device_ptr_mut(usage.stream), home, usage, Access::Write)
+                lease(self.device_ptr_mut(usage.stream), home, usage, $shares_event)
             }
         }
     )*};
 }
 
 readable!(CudaSlice<T>, CudaView<'_, T>, CudaViewMut<'_, T>);
-writable!(CudaSlice<T>, CudaViewMut<'_, T>);
+// The views that one slice is split into all record its write event.
+writable!(CudaSlice<T>: false, CudaViewMut<'_, T>: true);

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
-use nccl_host::Place;
 
 use super::lease::Release;
 use super::{Access, Lease, Readable, Shape, Source, Usage, Writable};
@@ -14,6 +13,7 @@ use crate::{DType, ElementType, Error, Result};
 /// Each operation calls [`acquire`](Self::acquire), queues its work, and calls
 /// [`release`](Self::release). Lengths, types, alignment, the GPU and overlap between arguments are
 /// checked for you. A framework that keeps all its work on one stream can leave both empty.
+/// The methods may run under the comm's lock, so they must not call the comm.
 ///
 /// # Safety
 ///
@@ -64,7 +64,7 @@ impl<M: DeviceMemory> Released for M {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn lease<'a, M: DeviceMemory>(
     memory: &'a M,
     usage: Usage<'a>,
@@ -79,7 +79,8 @@ fn lease<'a, M: DeviceMemory>(
             argument,
             expected,
             actual,
-        });
+        }
+        .unlikely());
     }
     let actual = memory.dtype();
     if let Some(expected) = M::Element::FIXED.filter(|&fixed| fixed != actual) {
@@ -88,15 +89,15 @@ fn lease<'a, M: DeviceMemory>(
             argument,
             expected,
             actual,
-        });
+        }
+        .unlikely());
     }
     let address = memory.address();
     memory.acquire(usage.stream, access)?;
-    Ok(Lease {
+    Ok(Lease::new(
         address,
-        place: Place::Plain,
-        release: Release::Foreign(memory, usage.stream, access),
-    })
+        Release::Foreign(memory, usage.stream, access),
+    ))
 }
 
 #[diagnostic::do_not_recommend]
@@ -107,10 +108,7 @@ impl<M: DeviceMemory> Source for M {
 impl<M: DeviceMemory> Readable for M {
     #[inline]
     fn nccl_shape(&self) -> Shape {
-        Shape {
-            dtype: self.dtype(),
-            len: self.len(),
-        }
+        Shape::plain(self.dtype(), self.len())
     }
 
     #[inline]

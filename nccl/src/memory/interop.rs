@@ -61,6 +61,10 @@ impl<'a> Span<'a> {
         access: Access,
     ) -> (u64, SyncOnDrop<'a>) {
         const CALL: &str = "device_ptr";
+        // For a copy between GPUs cudarc names the source's stream, but queues on the destination's.
+        if let Some(destination) = cuda::other_current_context(stream.context()) {
+            self.part.allocation.outlive_context(destination);
+        }
         // SAFETY: the caller's promise.
         let begun = cuda::prepare(CALL, stream)
             .and_then(|()| unsafe { self.part.tracker.begin(CALL, stream, None, access) });

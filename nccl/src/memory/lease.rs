@@ -1,8 +1,9 @@
 //! One operation's use of one buffer.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaEvent, CudaStream, DriverError};
+use cudarc::driver::{CudaEvent, CudaStream};
 use nccl_host::Place;
 
 use super::Access;
@@ -19,7 +20,7 @@ pub struct Usage<'a> {
 }
 
 impl<'a> Usage<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(
         call: &'static str,
         core: &'a Core,
@@ -37,6 +38,19 @@ impl<'a> Usage<'a> {
 pub struct Shape {
     pub(crate) dtype: DType,
     pub(crate) len: usize,
+    /// It is registered with some comm, or lies in a window.
+    pub(crate) is_tied: bool,
+}
+
+impl Shape {
+    #[inline]
+    pub(crate) fn plain(dtype: DType, len: usize) -> Self {
+        Self {
+            dtype,
+            len,
+            is_tied: false,
+        }
+    }
 }
 
 /// The size of `len` items of `size` bytes, unless no allocation could be so large.
@@ -53,7 +67,8 @@ pub(crate) fn byte_size(
             call,
             argument,
             bytes,
-        }),
+        }
+        .unlikely()),
     }
 }
 
@@ -79,7 +94,10 @@ pub trait Writable: Readable {
 pub struct Lease<'a> {
     pub(crate) address: u64,
     pub(crate) place: Place,
-    pub(super) release: Release<'a>,
+    /// Unused bytes after the end of the allocation.
+    pub(crate) slack: usize,
+    /// Dropped by hand, so that dropping a lease with nothing to do is one comparison.
+    release: ManuallyDrop<Release<'a>>,
 }
 
 pub(super) enum Release<'a> {
@@ -89,7 +107,7 @@ pub(super) enum Release<'a> {
     Cudarc {
         event: Option<&'a CudaEvent>,
         stream: &'a CudaStream,
-        access: Access,
+        shares_event: bool,
         home: Option<Arc<CudaStream>>,
     },
     Foreign(
@@ -99,54 +117,59 @@ pub(super) enum Release<'a> {
     ),
 }
 
-impl Lease<'_> {
+impl<'a> Lease<'a> {
+    #[inline]
+    pub(super) const fn new(address: u64, release: Release<'a>) -> Self {
+        Self {
+            address,
+            place: Place::Plain,
+            slack: 0,
+            release: ManuallyDrop::new(release),
+        }
+    }
+
     /// Stands for an argument that the operation does not have.
     #[inline]
     pub(crate) const fn none() -> Self {
-        Self {
-            address: 0,
-            place: Place::Plain,
-            release: Release::Nothing,
-        }
+        Self::new(0, Release::Nothing)
     }
 
     /// Whether the borrow checker may have missed that another argument is the same memory.
     #[inline]
     pub(crate) fn may_alias(&self) -> bool {
-        matches!(self.release, Release::Foreign(..))
+        matches!(*self.release, Release::Foreign(..))
     }
 }
 
 impl Release<'_> {
-    fn run(&self) -> Result<(), DriverError> {
-        match self {
-            Self::Nothing => Ok(()),
+    #[inline(never)]
+    fn with_events(self) {
+        let ordered = match self {
             Self::Record(event, stream) => {
-                cuda::bind(stream.context())?;
-                cuda::record(event, stream)
+                cuda::bind(stream.context()).and_then(|()| cuda::record(event, stream))
             }
             Self::Cudarc {
                 event,
                 stream,
-                access,
+                shares_event,
                 home,
-            } => super::cudarc_slices::release(*event, stream, *access, home.as_deref()),
-            Self::Foreign(memory, stream, access) => {
-                memory.released(stream, *access);
-                Ok(())
-            }
+            } => super::cudarc_slices::release(event, stream, shares_event, home.as_deref()),
+            Self::Nothing | Self::Foreign(..) => Ok(()),
+        };
+        if let Err(error) = ordered {
+            // These calls fail only in a context that has failed for good, where nothing runs.
+            tracing::debug!("cannot order a buffer's later uses: {error}");
         }
     }
 }
 
 impl Drop for Lease<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if !matches!(self.release, Release::Nothing)
-            && let Err(error) = self.release.run()
-        {
-            // These calls fail only in a context that has failed for good, where nothing runs.
-            tracing::debug!("cannot order a buffer's later uses: {error}");
+        match *self.release {
+            Release::Nothing => {}
+            Release::Foreign(memory, stream, access) => memory.released(stream, access),
+            _ => std::mem::replace(&mut *self.release, Release::Nothing).with_events(),
         }
     }
 }

@@ -97,7 +97,7 @@ impl<'a> Span<'a> {
     /// # Safety
     ///
     /// For a write, the part is borrowed exclusively for `'a`.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn lease(
         self,
         usage: Usage<'a>,
@@ -113,7 +113,10 @@ impl<'a> Span<'a> {
         )?;
         // SAFETY: the caller's promise.
         let mut lease = unsafe { self.lease_on(usage.call, usage.stream, access) }?;
-        lease.place = allocation.place(usage.core, self.address);
+        if !allocation.ties.is_empty() {
+            (lease.place, lease.slack) =
+                (allocation.place(usage.core, self.address), allocation.slack);
+        }
         Ok(lease)
     }
 
@@ -122,7 +125,7 @@ impl<'a> Span<'a> {
     /// # Safety
     ///
     /// As for [`lease`](Self::lease).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn lease_on(
         self,
         call: &'static str,
@@ -132,10 +135,6 @@ impl<'a> Span<'a> {
         // SAFETY: the caller's promise.
         let event = unsafe { self.part.tracker.begin(call, stream, Some(stream), access) }?;
         let release = event.map_or(Release::Nothing, |event| Release::Record(event, stream));
-        Ok(Lease {
-            address: self.address,
-            place: nccl_host::Place::Plain,
-            release,
-        })
+        Ok(Lease::new(self.address, release))
     }
 }

@@ -4,8 +4,8 @@
 //! on the first one then. That waits for more than it must, so memory that has lately changed
 //! streams records an event after each use instead, until it settles again.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::thread::ThreadId;
 
 use cudarc::driver::{CudaEvent, CudaStream, DriverError};
@@ -21,18 +21,17 @@ const REMEMBERED_STREAMS: usize = 8;
 
 #[derive(PartialEq)]
 struct StreamKey {
-    handle: usize,
+    object: usize,
     context: usize,
     thread: Option<ThreadId>,
 }
 
 impl StreamKey {
     fn of(stream: &CudaStream) -> Self {
-        let thread = cuda::is_per_thread(stream).then(|| std::thread::current().id());
         Self {
-            handle: stream.cu_stream() as usize,
+            object: std::ptr::from_ref(stream) as usize,
             context: stream.context().cu_ctx() as usize,
-            thread,
+            thread: cuda::is_per_thread(stream).then(|| std::thread::current().id()),
         }
     }
 }
@@ -40,15 +39,15 @@ impl StreamKey {
 /// One stream's work on the memory.
 pub(super) struct Use {
     key: StreamKey,
-    /// Without it the stream may be gone and its handle reused, so only the event counts.
-    stream: Option<Arc<CudaStream>>,
-    /// Boxed because leases point at it while the list grows.
+    /// Without it another stream may have taken the key over, so only the event counts.
+    stream: Option<Weak<CudaStream>>,
+    /// The stream, while some of the work is newer than the event.
+    unrecorded: Option<Arc<CudaStream>>,
+    /// Boxed because leases point at it while the list changes.
     event: Box<CudaEvent>,
     /// It came with or after the last write, so it has waited for that write.
     current: bool,
     wrote: bool,
-    /// Some of the work is newer than the event.
-    unrecorded: bool,
 }
 
 impl Use {
@@ -57,15 +56,21 @@ impl Use {
         Ok(Self {
             key: StreamKey::of(stream),
             stream: None,
+            unrecorded: None,
             event,
             current: false,
             wrote: false,
-            unrecorded: false,
         })
     }
 
+    fn identify(&mut self, owner: Option<&Arc<CudaStream>>) {
+        if self.stream.is_none() && self.key.thread.is_none() {
+            self.stream = owner.map(Arc::downgrade);
+        }
+    }
+
     fn order_before(&self, call: &'static str, later: &CudaStream) -> Result<()> {
-        if let (true, Some(stream)) = (self.unrecorded, &self.stream) {
+        if let Some(stream) = &self.unrecorded {
             cuda::prepare(call, stream)?;
             cuda::record(&self.event, stream)?;
         }
@@ -73,9 +78,17 @@ impl Use {
         Ok(cuda::wait(later, &self.event)?)
     }
 
+    /// A lease borrows its stream, so once that is gone no lease points at the event.
+    fn is_over(&self) -> bool {
+        self.stream
+            .as_ref()
+            .is_some_and(|stream| stream.strong_count() == 0)
+            && cuda::is_complete(&self.event) == Ok(true)
+    }
+
     /// Whether the work has finished. Only for memory that can be used no more.
     pub fn poll(&mut self) -> Result<bool, DriverError> {
-        if let (true, Some(stream)) = (self.unrecorded, &self.stream) {
+        if let Some(stream) = &self.unrecorded {
             cuda::bind(stream.context())?;
             if cuda::is_capturing(stream)? {
                 return Ok(false);
@@ -84,7 +97,7 @@ impl Use {
                 return Ok(true);
             }
             cuda::record(&self.event, stream)?;
-            self.unrecorded = false;
+            self.unrecorded = None;
         }
         cuda::is_complete(&self.event)
     }
@@ -92,7 +105,7 @@ impl Use {
 
 struct History {
     uses: Vec<Use>,
-    latest: usize,
+    latest: StreamKey,
     streak: u32,
 }
 
@@ -105,24 +118,25 @@ pub(super) struct Tracker {
 }
 
 impl Tracker {
-    /// For memory whose last write is the work now queued on `stream`.
+    /// For memory whose last write is the work now queued on `stream`, where it counts as settled.
     pub fn written_on(stream: &Arc<CudaStream>) -> Result<Self> {
+        let mut first = Use {
+            current: true,
+            wrote: true,
+            ..Use::new(stream)?
+        };
+        first.identify(Some(stream));
+        cuda::record(&first.event, stream)?;
         let history = Mutex::new(History {
-            uses: vec![Use::new(stream)?],
-            latest: 0,
+            uses: vec![first],
+            latest: StreamKey::of(stream),
             streak: SETTLED,
         });
-        let tracker = Self {
+        Ok(Self {
             reads_freely: AtomicPtr::default(),
             writes_freely: AtomicPtr::default(),
             history,
-        };
-        // SAFETY: nobody else has the tracker yet.
-        if let Some(event) = unsafe { tracker.begin("alloc", stream, Some(stream), Access::Write) }?
-        {
-            cuda::record(event, stream)?;
-        }
-        Ok(tracker)
+        })
     }
 
     /// Makes `stream` wait for the earlier uses that conflict with `access`. If an event comes
@@ -131,14 +145,14 @@ impl Tracker {
     /// # Safety
     ///
     /// For a write, no other use is under way and no event from an earlier call is still borrowed.
-    #[inline]
-    pub unsafe fn begin(
-        &self,
+    #[inline(always)]
+    pub unsafe fn begin<'a>(
+        &'a self,
         call: &'static str,
-        stream: &CudaStream,
+        stream: &'a CudaStream,
         owner: Option<&Arc<CudaStream>>,
         access: Access,
-    ) -> Result<Option<&CudaEvent>> {
+    ) -> Result<Option<&'a CudaEvent>> {
         let free = match access {
             Access::Read => &self.reads_freely,
             Access::Write => &self.writes_freely,
@@ -147,10 +161,12 @@ impl Tracker {
             return Ok(None);
         }
         let event = self.order(call, stream, owner, access == Access::Write)?;
-        // SAFETY: the event is boxed, and only a write drops one; the caller keeps those apart.
+        // SAFETY: the event is boxed, and is dropped only by a write, which the caller keeps apart
+        // from this borrow, or after its stream.
         Ok(event.map(|event| unsafe { &*event }))
     }
 
+    #[cold]
     fn order(
         &self,
         call: &'static str,
@@ -166,24 +182,26 @@ impl Tracker {
         } = &mut *history;
         self.reads_freely.store(std::ptr::null_mut(), Relaxed);
         self.writes_freely.store(std::ptr::null_mut(), Relaxed);
-        if writes && uses.len() > REMEMBERED_STREAMS {
-            uses.retain(|earlier| earlier.current);
-        }
         let key = StreamKey::of(stream);
         let mine = match uses.iter().position(|earlier| earlier.key == key) {
             Some(known) => known,
             None => {
+                if uses.len() >= REMEMBERED_STREAMS {
+                    uses.retain(|earlier| (earlier.current || !writes) && !earlier.is_over());
+                }
                 uses.push(Use::new(stream)?);
                 uses.len() - 1
             }
         };
 
         let follows_write = uses[mine].current;
+        let mut stands_in = false;
         for (index, earlier) in uses
             .iter()
             .enumerate()
             .filter(|(_, earlier)| earlier.current)
         {
+            stands_in |= writes && (index != mine || earlier.unrecorded.is_some());
             let conflicts = if index == mine {
                 earlier.stream.is_none()
             } else {
@@ -193,18 +211,22 @@ impl Tracker {
                 earlier.order_before(call, stream)?;
             }
         }
+        if stands_in {
+            // At once, since the lease may be forgotten and the earlier uses are about to be.
+            cuda::record(&uses[mine].event, stream)?;
+        }
         if writes {
             for earlier in uses.iter_mut() {
-                (earlier.current, earlier.wrote, earlier.unrecorded) = (false, false, false);
+                (earlier.current, earlier.wrote, earlier.unrecorded) = (false, false, None);
             }
         }
 
-        *streak = if *latest == mine {
+        *streak = if *latest == key {
             streak.saturating_add(1)
         } else {
             0
         };
-        *latest = mine;
+        *latest = key;
         let alone = uses
             .iter()
             .enumerate()
@@ -212,22 +234,23 @@ impl Tracker {
         let mine = &mut uses[mine];
         mine.current = true;
         mine.wrote |= writes;
-        if mine.stream.is_none() && !cuda::is_per_thread(stream) {
-            mine.stream = owner.cloned();
+        mine.identify(owner);
+        let Some(kept) = mine
+            .stream
+            .as_ref()
+            .filter(|_| *streak >= SETTLED)
+            .and_then(Weak::upgrade)
+        else {
+            return Ok(Some(&raw const *mine.event));
+        };
+        self.reads_freely
+            .store(Arc::as_ptr(&kept).cast_mut(), Relaxed);
+        if alone && mine.wrote {
+            self.writes_freely
+                .store(Arc::as_ptr(&kept).cast_mut(), Relaxed);
         }
-        match &mine.stream {
-            Some(kept) if *streak >= SETTLED => {
-                mine.unrecorded = true;
-                self.reads_freely
-                    .store(Arc::as_ptr(kept).cast_mut(), Relaxed);
-                if alone && mine.wrote {
-                    self.writes_freely
-                        .store(Arc::as_ptr(kept).cast_mut(), Relaxed);
-                }
-                Ok(None)
-            }
-            _ => Ok(Some(&raw const *mine.event)),
-        }
+        mine.unrecorded = Some(kept);
+        Ok(None)
     }
 
     /// Takes the uses that the memory must outlive. The tracker must not be used afterwards.

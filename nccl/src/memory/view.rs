@@ -89,10 +89,11 @@ macro_rules! readable {
         impl<T: Element, K> Readable for $memory {
             #[inline]
             fn nccl_shape(&self) -> Shape {
-                Shape { dtype: T::DTYPE, len: self.len() }
+                let is_tied = !self.span().part.allocation.ties.is_empty();
+                Shape { dtype: T::DTYPE, len: self.len(), is_tied }
             }
 
-            #[inline]
+            #[inline(always)]
             fn nccl_read<'s>(&'s self, usage: Usage<'s>, argument: &'static str) -> Result<Lease<'s>> {
                 // SAFETY: this is no write.
                 unsafe { self.span().lease(usage, argument, Access::Read) }
@@ -139,7 +140,7 @@ macro_rules! writable {
         }
 
         impl<T: Element, K> Writable for $memory {
-            #[inline]
+            #[inline(always)]
             fn nccl_write<'s>(&'s mut self, usage: Usage<'s>, argument: &'static str) -> Result<Lease<'s>> {
                 // SAFETY: `&mut self` is exclusive.
                 unsafe { self.span().lease(usage, argument, Access::Write) }

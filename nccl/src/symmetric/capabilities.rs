@@ -10,6 +10,7 @@ use super::registry::Step;
 use super::window::NO_SYMMETRIC_MEMORY;
 use crate::comm::gather;
 use crate::library::call;
+use crate::poller::Backoff;
 use crate::{Comm, Error, Result, environment};
 
 const NO_GIN: &str = "NCCL has no network with GIN, which takes InfiniBand or RoCE, or a GIN plugin; \
@@ -175,6 +176,12 @@ impl<'a> Step<'a> {
             };
             Ok(made.map_err(|refusal| refusal.explain(nccl, None)))
         })?;
+        // Its teardown waits for the whole GPU, so it must be over before a kernel waits for a peer.
+        let (until_freed, waited) = (probe.core.handle.clique.clone(), Backoff::start());
+        drop(probe);
+        while until_freed.strong_count() > 0 && waited.elapsed() < self.comm.timeout() {
+            waited.pause();
+        }
         Ok(match answer {
             Ok(()) => Support::Available,
             Err(error) if error.code == ncclResult_t::ncclInvalidUsage => {

@@ -10,6 +10,8 @@ use crate::memory::{Allocation, Usage, byte_size};
 use crate::{Buffer, Comm, DeviceMemory, Element, Error, Result, Source, Target, cuda};
 
 const CALL: &str = "window";
+/// Room after each of our windows, so that no collective this small can run out of one.
+pub(crate) const WINDOW_SLACK: usize = 1 << 20;
 pub(super) const NO_SYMMETRIC_MEMORY: &str = "this comm has no symmetric memory, which takes peer access \
     between each node's GPUs, CUDA's virtual memory management (NCCL_CUMEM_ENABLE) and NCCL_WIN_ENABLE";
 
@@ -224,7 +226,8 @@ impl Step<'_> {
     #[track_caller]
     pub(super) fn new_window<T: Element>(&self, len: usize) -> Result<Window<T>> {
         let window = self.agree(
-            require_elements(len).and_then(|()| Buffer::allocate(self.comm.stream_ref(), len)),
+            require_elements(len)
+                .and_then(|()| Buffer::allocate(self.comm.stream_ref(), len, WINDOW_SLACK)),
         )?;
         let base = window.address();
         self.register(window, base)

@@ -136,29 +136,92 @@ pub fn flood() -> Result<()> {
     Report::print(0, "named", failure_of(result.map_err(Into::into))?);
     let stream = comm.stream();
     drop(comm);
-    stream.synchronize()?;
     Report::print(0, "dropped", "");
+    stream.synchronize()?;
+    Report::print(0, "drained", "");
     processes[1..].iter().copied().for_each(harm::wake);
     Ok(())
 }
 
-pub fn uncollected(dropped: bool) -> Result<()> {
-    let comm = impatient(Duration::from_secs(3))?;
+pub fn uncollected(dropped: bool, shared: bool) -> Result<()> {
+    let parent = impatient(Duration::from_secs(3))?;
+    let config = Config::new().timeout(parent.timeout()).split_share(shared);
+    let idle = parent.split_with(Some(0), 0, &config)?.unwrap();
+    let comm = idle.split(Some(0), 0)?.unwrap();
     let (stream, mut values) = (comm.stream(), comm.alloc(256)?);
     checked_sum(&comm, &mut values)?;
-    if comm.rank() == 0 {
-        // Rank 1 hears this only once the call below has returned.
-        let side = comm.split(Some(0), 0)?.unwrap();
-        comm.all_reduce_in_place(&mut values, Op::Sum)?;
-        let _ = side.exchange(&[]);
-        let _kept = (!dropped).then_some(comm);
-        Report::print(0, "garbage", stream.clone_dtoh(&values)?[0]);
+    if comm.rank() + 1 == comm.size() {
+        parent.exchange(&[])?;
+        std::thread::sleep(Duration::from_millis(500));
+        harm::die();
+    }
+    comm.all_reduce_in_place(&mut values, Op::Sum)?;
+    let _ = parent.exchange(&[]);
+    if comm.rank() > 0 {
+        // Stopping this rank's kernel would let rank 0's finish.
+        Report::print(comm.rank(), "named", failure_of(comm.wait().map_err(Into::into))?);
+        stream.synchronize()?;
+        Report::print(comm.rank(), "drained", "");
         return Ok(());
     }
-    let side = comm.split(Some(0), 0)?.unwrap();
-    side.exchange(&[])?;
-    std::thread::sleep(Duration::from_millis(500));
-    harm::die()
+    let _kept = (!dropped).then_some(comm);
+    Report::print(0, "copying", "");
+    Report::print(0, "garbage", stream.clone_dtoh(&values)?[0]);
+    Ok(())
+}
+
+/// One thread drives two ranks, is handed the failure by one, and lives on past the limit.
+pub fn one_driver() -> Result<()> {
+    let gpus = nccl::device_count()?;
+    let contexts = [CudaContext::new(0)?, CudaContext::new(1 % gpus)?];
+    let limit = Duration::from_secs(4);
+    let comms = Comm::from_contexts(&contexts, &Config::new().timeout(limit))?;
+    let mut values = [comms[0].alloc::<u32>(64)?, comms[1].alloc(64)?];
+    let mut both = |ops: [Op; 2]| {
+        let mut calls = comms.iter().zip(&mut values).zip(ops);
+        nccl::group(|g| calls.try_for_each(|((comm, values), op)| g.on(comm).all_reduce_in_place(values, op)))
+    };
+    both([Op::Sum; 2])?;
+    Report::print(0, "named", failure_of(both([Op::Sum, Op::Max]).and_then(|()| comms[0].wait()).map_err(Into::into))?);
+    drop(comms);
+    std::thread::sleep(limit + Duration::from_secs(1));
+    Report::print(0, "finished", "");
+    Ok(())
+}
+
+/// Rank 1 dies once rank 0's stream is full, so that rank 0 is blocked in whichever call comes next.
+pub fn full_stream(phase: usize) -> Result<()> {
+    let comm = Comm::from_env()?;
+    let (stream, mut warm) = (comm.stream(), comm.alloc(256)?);
+    let (send, mut recv) = (stream.alloc_zeros::<u32>(256)?, stream.alloc_zeros::<u32>(256)?);
+    checked_sum(&comm, &mut warm)?;
+    let _ = comm.exchange(&[]);
+    if comm.rank() == 1 {
+        std::thread::sleep(Duration::from_secs(1));
+        harm::die();
+    }
+    let flood = || -> Result<()> {
+        comm.all_reduce_in_place(&mut warm, Op::Sum)?;
+        (0..phase).try_for_each(|_| stream.memset_zeros(&mut warm))?;
+        loop {
+            comm.all_reduce(&send, &mut recv, Op::Sum)?;
+        }
+    };
+    Report::print(0, "named", failure_of({ flood }())?);
+    Ok(())
+}
+
+/// Rank 1 dies while rank 0, whose work has all succeeded, is busy on the host for longer than the limit.
+pub fn checkpoint() -> Result<()> {
+    let comm = impatient(Duration::from_secs(3))?;
+    checked_sum(&comm, &mut comm.alloc(256)?)?;
+    if comm.rank() == 1 {
+        std::thread::sleep(Duration::from_millis(500));
+        harm::die();
+    }
+    std::thread::sleep(Duration::from_millis(4500));
+    Report::print(0, "named", failure_of(comm.check().map_err(Into::into))?);
+    Ok(())
 }
 
 pub fn mesh() -> Result<()> {

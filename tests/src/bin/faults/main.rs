@@ -21,12 +21,21 @@ enum Scenario {
     Time(timing::Time),
     /// Rank 0 queues 100,000 collectives against a stopped peer, and another thread aborts it
     Flood,
-    /// Rank 1 dies while rank 0 is in a cudarc copy, so that no call can return the failure
+    /// One thread drives two ranks that disagree
+    OneDriver,
+    /// The last rank dies while rank 0 is in a cudarc copy, so that no call can return the failure
     Uncollected {
         /// Drops the comm before the copy
         #[arg(long)]
         dropped: bool,
+        /// Shares resources with a comm that is idle
+        #[arg(long)]
+        shared: bool,
     },
+    /// Rank 1 dies while rank 0 is blocked on a full stream, after `phase` other calls
+    FullStream { phase: usize },
+    /// Rank 1 dies while rank 0 is long busy on the host
+    Checkpoint,
     /// A 2 by 2 mesh loses a rank, recovers and splits again
     Mesh,
     /// Ranks that are threads use windows, and one stalls
@@ -47,7 +56,10 @@ fn main() -> Result<()> {
         Scenario::Lose(lose) => lose.run(),
         Scenario::Time(time) => time.run(),
         Scenario::Flood => loss::flood(),
-        Scenario::Uncollected { dropped } => loss::uncollected(dropped),
+        Scenario::Uncollected { dropped, shared } => loss::uncollected(dropped, shared),
+        Scenario::OneDriver => loss::one_driver(),
+        Scenario::FullStream { phase } => loss::full_stream(phase),
+        Scenario::Checkpoint => loss::checkpoint(),
         Scenario::Mesh => loss::mesh(),
         Scenario::StalledThread { ranks } => loss::stalled_thread(ranks),
         Scenario::Disagree { what } => disagreement::run(what),

@@ -234,6 +234,8 @@ fn overlap_and_overflow(comm: &Comm) -> Result<()> {
 fn capturing_streams(comm: &Comm) -> Result<()> {
     let side = comm.context().new_stream()?;
     let (mut values, mut from_side) = (comm.alloc::<f32>(8)?, Buffer::<f32>::zeros(&side, 8)?);
+    // Ordering after this write would take an event on the capturing stream.
+    side.memset_zeros(&mut from_side)?;
     // Ranks that are threads must not capture while another synchronises their shared GPU.
     comm.exchange(&[])?;
     capturing(&side, || {
