@@ -17,7 +17,7 @@ struct Stripe {
   }
 };
 
-__global__ void gin_all_to_all(DevComm comm, Span<const uint32_t> send, Span<uint32_t> recv) {
+__global__ __launch_bounds__(512) void gin_all_to_all(DevComm comm, Span<const uint32_t> send, Span<uint32_t> recv) {
   Stripe stripe(comm, send.size());
   Gin gin(comm, blockIdx.x);
   uint64_t before = gin.read_signal(blockIdx.x);
@@ -32,7 +32,7 @@ __global__ void gin_all_to_all(DevComm comm, Span<const uint32_t> send, Span<uin
 }
 
 // Stores to the ranks of this node, and puts to the others.
-__global__ void hybrid_all_to_all(DevComm comm, Span<const uint32_t> send, Span<uint32_t> recv) {
+__global__ __launch_bounds__(512) void hybrid_all_to_all(DevComm comm, Span<const uint32_t> send, Span<uint32_t> recv) {
   Stripe stripe(comm, send.size());
   ncclTeam node = comm.lsa();
   int remote_ranks = comm.size() - node.nRanks;

@@ -97,7 +97,7 @@ __global__ void blunder(DevComm comm, Mistake mistake, Span<uint32_t> data) {
 }
 
 // Keeps the queue to the next rank full until something stops it.
-__global__ void flood(DevComm comm, Span<const uint32_t> send, Span<uint32_t> recv) {
+__global__ __launch_bounds__(1024) void flood(DevComm comm, Span<const uint32_t> send, Span<uint32_t> recv) {
   Gin gin(comm);
   if (!WorldBarrier(Block(), comm, gin).sync(Fence::Relaxed)) return;
   for (uint64_t round = 1; gin.put(Thread(), next(comm), recv, send, SignalInc{0}); round++) {

@@ -105,6 +105,7 @@ fn other_mistakes_are_named(comm: &Comm) -> Result<()> {
 
 /// Once a failure has been returned, the comm's kernels end long before their deadline.
 fn kernels_end(comm: &Comm) -> Result<()> {
+    println!("rank {} has been handed the error", comm.rank());
     let start = Instant::now();
     comm.stream().synchronize()?;
     assert!(start.elapsed() < comm.timeout() / 2);
