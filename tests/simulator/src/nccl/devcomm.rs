@@ -232,7 +232,7 @@ impl Request {
                 devcomm.gin_counters,
             ) = (contexts as u8, signals, wanted.gin_counters);
             devcomm.gin_types[..contexts].fill(GIN_PROXY);
-            devcomm.gin_handles[..contexts].fill_with(|| handles::fresh() as u64);
+            devcomm.gin_handles[..contexts].fill(gin_context(comm.context.device));
         }
         device
             .devcomms
@@ -290,4 +290,21 @@ extern "C" fn ncclDevCommDestroy(comm: usize, devcomm: In<DevComm>) -> Status {
     device.free_descriptor(devcomm.resource_window);
     memory::free(Origin::NcclInternal, buffer);
     Ok(())
+}
+
+/// A GIN proxy context, with the addresses of its counters and signals where NCCL has them. Kernels
+/// do not run here, so one for each GPU serves all comms.
+fn gin_context(device: usize) -> u64 {
+    const POOL_BYTES: usize = 8 << 16;
+    static CONTEXTS: parking_lot::Mutex<Vec<(usize, u64)>> = parking_lot::Mutex::new(Vec::new());
+    let mut contexts = CONTEXTS.lock();
+    if let Some(&(_, known)) = contexts.iter().find(|(of, _)| *of == device) {
+        return known;
+    }
+    let [context, counters, signals] = [48, POOL_BYTES, POOL_BYTES]
+        .map(|len| memory::allocate(Origin::NcclInternal, device, len).expect("it is small"));
+    let tables = [counters.to_ne_bytes(), signals.to_ne_bytes()].concat();
+    memory::Span::new("ncclDevCommCreate", context + 32, tables.len()).write(&tables);
+    contexts.push((device, context));
+    context
 }
