@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nccl::{Cause, Comm, Config, Requirements, UniqueId};
+use nccl_tests::gpu::eventually;
 use nccl_tests::kernels::gin::{self, Mistake};
 use nccl_tests::kernels::lsa;
 
@@ -143,10 +144,10 @@ fn a_rank_skips_a_barrier(healthy: &Comm) -> Result<()> {
     let comm = unrelated(healthy, SHORT)?;
     let meet = lsa::Meet::load(&comm.dev_comm(Requirements::new().lsa_barriers(1))?)?;
     meet.launch((1, 32), comm.rank() != 1)?;
-    if comm.rank() != 1 {
-        fails_with(comm.wait(), "for rank 1 at LSA barrier 0");
+    if comm.rank() == 1 {
+        eventually("its peers give up", || comm.check().is_err());
     }
-    healthy.exchange(&[])?;
+    fails_with(comm.wait(), "for rank 1 at LSA barrier 0");
     Ok(())
 }
 
