@@ -55,11 +55,11 @@ impl Recorder {
     ///
     /// Only a caller that fills the ring first takes a lock, to empty it. One that has 262,144
     /// calls unmatched waits until its peers catch up or the comm fails.
-    #[inline]
+    #[inline(always)]
     pub fn record(&mut self, call: &Call) {
         self.count += 1;
         let Ok(mut chunk) = self.ring.write_chunk_uninit(1) else {
-            return self.record_when_there_is_room(call);
+            return self.record_when_there_is_room(*call);
         };
         let _slot: *const Call = chunk.as_mut_slices().0[0].write(*call);
         // SAFETY: the chunk's one slot has just been written. A prefetch touches nothing.
@@ -73,13 +73,13 @@ impl Recorder {
     }
 
     #[cold]
-    fn record_when_there_is_room(&mut self, call: &Call) {
+    fn record_when_there_is_room(&mut self, call: Call) {
         if !self.node.with(|engine| engine.make_room(self.comm)) {
             self.node
                 .wait(|engine| engine.make_room(self.comm).then_some(()));
         }
         // Still full only if the comm is closed, and then the call is never confirmed.
-        let _ = self.ring.push(*call);
+        let _ = self.ring.push(call);
     }
 
     /// A mark for everything recorded so far.

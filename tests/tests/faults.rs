@@ -110,7 +110,11 @@ fn a_thread_that_is_blocked_in_nccl_is_freed_by_an_abort() {
 
 #[test]
 fn a_failure_that_no_call_returns_ends_the_process_before_garbage_is_read() {
-    for scenario in ["uncollected", "uncollected --dropped", "uncollected --shared"] {
+    for scenario in [
+        "uncollected",
+        "uncollected --dropped",
+        "uncollected --shared",
+    ] {
         let (job, _traces) = run(&mut faults(2, scenario));
         assert_reported(&job, "garbage", &[], &[]);
         assert!(
@@ -125,7 +129,8 @@ fn a_rank_keeps_its_kernel_stuck_while_a_neighbour_could_read_garbage() {
     let (job, _traces) = run(&mut faults(3, "uncollected"));
     assert_reported(&job, "garbage", &[], &[]);
     assert_reported(&job, "named", &[1], &["rank 2 ", "died"]);
-    let [copying, drained] = ["copying", "drained"].map(|event| Report::all(&job.stdout, event).remove(0));
+    let [copying, drained] =
+        ["copying", "drained"].map(|event| Report::all(&job.stdout, event).remove(0));
     // Ranks that take turns on one GPU have no memory in common, and need not wait.
     let waited = drained.since(&copying).as_secs() >= 3;
     assert!(waited || nccl::device_count().unwrap() < 3, "{job}");
@@ -134,7 +139,9 @@ fn a_rank_keeps_its_kernel_stuck_while_a_neighbour_could_read_garbage() {
 #[test]
 fn a_thread_that_drives_several_ranks_needs_the_failure_only_once() {
     if fits_in_one_process(2) {
-        let (job, _traces) = run(share_gpu_in_process(bounded(program("faults")).arg("one-driver")));
+        let (job, _traces) = run(share_gpu_in_process(
+            bounded(program("faults")).arg("one-driver"),
+        ));
         assert_reported(&job, "named", &[0], &["disagree"]);
         assert_reported(&job, "finished", &[0], &[]);
     }
@@ -142,7 +149,13 @@ fn a_thread_that_drives_several_ranks_needs_the_failure_only_once() {
 
 #[test]
 fn a_rank_hears_of_a_death_wherever_it_is() {
-    for scenario in ["full-stream 0", "full-stream 1", "full-stream 2", "full-stream 3", "checkpoint"] {
+    for scenario in [
+        "full-stream 0",
+        "full-stream 1",
+        "full-stream 2",
+        "full-stream 3",
+        "checkpoint",
+    ] {
         let (job, _traces) = run(&mut faults(2, scenario));
         assert_reported(&job, "named", &[0], &["rank 1 ", "died"]);
     }

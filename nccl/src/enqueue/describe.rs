@@ -1,6 +1,6 @@
 //! The shape of each collective: which buffers it has, and how long they must be.
 
-use super::operation::Operation;
+use super::draft::Draft;
 use crate::memory::{Readable, Writable};
 use crate::{Error, Reduction, Result};
 
@@ -11,9 +11,9 @@ pub(super) enum OwnPart {
     Received,
 }
 
-impl<'a> Operation<'a> {
+impl<'a> Draft<'_, 'a> {
     /// The length of a buffer that holds `count` elements of every rank.
-    #[inline]
+    #[inline(always)]
     fn times_size(&self, argument: &'static str) -> Result<usize> {
         let (count, size) = (self.count, self.usage.core.size);
         let bytes = (count as u128 * size as u128).saturating_mul(self.dtype.size() as u128);
@@ -24,7 +24,7 @@ impl<'a> Operation<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn per_rank(&self, argument: &'static str, len: usize) -> Result<usize> {
         let multiple = self.usage.core.size;
         if !len.is_multiple_of(multiple) {
@@ -41,50 +41,54 @@ impl<'a> Operation<'a> {
 
     /// Whether this rank's call needs the buffer that only the root uses. With registered memory all
     /// do: NCCL picks its path, and finds the root's buffer, by the addresses that each rank passes.
-    #[inline]
+    #[inline(always)]
     fn needs_roots_buffer(&self, buffer: &impl Readable) -> bool {
         self.peer == self.usage.core.rank || self.is_exposed() || buffer.nccl_shape().is_tied
     }
 
     /// A send and a receive buffer of one length.
-    #[inline]
+    #[inline(always)]
     pub fn elementwise(
         &mut self,
         send: &'a impl Readable,
         recv: &'a mut impl Writable,
     ) -> Result<()> {
         self.count = self.typed_as(send);
-        self.reads("send", send, self.count)?;
-        self.writes("recv", recv, self.count)
+        let len = self.count;
+        self.reads("send", send, len)?;
+        let len = self.count;
+        self.writes("recv", recv, len)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn in_place(&mut self, buffer: &'a mut impl Writable) -> Result<()> {
         self.count = self.typed_as(buffer);
-        self.writes("buffer", buffer, self.count)?;
-        (self.send.address, self.send.lease.place) = (self.recv.address, self.recv.lease.place);
+        let len = self.count;
+        self.writes("buffer", buffer, len)?;
+        (self.send.address, self.send.place) = (self.recv.address, self.recv.place);
         Ok(())
     }
 
     /// One buffer that holds an equal part for each rank.
-    #[inline]
+    #[inline(always)]
     pub fn in_place_parts(&mut self, buffer: &'a mut impl Writable, own: OwnPart) -> Result<()> {
         self.in_place(buffer)?;
         self.count = self.per_rank("buffer", self.count)?;
-        self.skip_to(own, self.usage.core.rank * self.count);
+        let before = self.usage.core.rank * self.count;
+        self.skip_to(own, before);
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn skip_to(&mut self, own: OwnPart, elements: usize) {
-        let operand = match own {
-            OwnPart::Sent => &mut self.send,
-            OwnPart::Received => &mut self.recv,
-        };
-        operand.address += (elements * self.dtype.size()) as u64;
+        let bytes = (elements * self.dtype.size()) as u64;
+        match own {
+            OwnPart::Sent => self.send.address += bytes,
+            OwnPart::Received => self.recv.address += bytes,
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn broadcast(
         &mut self,
         send: &'a impl Readable,
@@ -93,15 +97,17 @@ impl<'a> Operation<'a> {
     ) -> Result<()> {
         self.with_peer("root", root)?;
         self.count = self.typed_as(recv);
-        self.writes("recv", recv, self.count)?;
+        let len = self.count;
+        self.writes("recv", recv, len)?;
         self.send.address = self.recv.address;
         if self.needs_roots_buffer(send) {
-            self.reads("send", send, self.count)?;
+            let len = self.count;
+            self.reads("send", send, len)?;
         }
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn reduce(
         &mut self,
         send: &'a impl Readable,
@@ -111,16 +117,18 @@ impl<'a> Operation<'a> {
     ) -> Result<()> {
         self.with_peer("root", root)?;
         self.count = self.typed_as(send);
-        self.reads("send", send, self.count)?;
+        let len = self.count;
+        self.reads("send", send, len)?;
         self.recv.address = self.send.address;
         if self.needs_roots_buffer(recv) {
-            self.writes("recv", recv, self.count)?;
+            let len = self.count;
+            self.writes("recv", recv, len)?;
         }
         self.reduces(op)
     }
 
     /// An all-gather, or with a root a gather.
-    #[inline]
+    #[inline(always)]
     pub fn gather(
         &mut self,
         send: &'a impl Readable,
@@ -129,16 +137,18 @@ impl<'a> Operation<'a> {
     ) -> Result<()> {
         self.with_peer("root", root.unwrap_or(0))?;
         self.count = self.typed_as(send);
-        self.reads("send", send, self.count)?;
+        let len = self.count;
+        self.reads("send", send, len)?;
         self.recv.address = self.send.address;
         if root.is_none() || self.needs_roots_buffer(recv) {
-            self.writes("recv", recv, self.times_size("recv")?)?;
+            let len = self.times_size("recv")?;
+            self.writes("recv", recv, len)?;
         }
         Ok(())
     }
 
     /// The buffers of a reduce-scatter, or with a root a scatter.
-    #[inline]
+    #[inline(always)]
     pub fn scatter(
         &mut self,
         send: &'a impl Readable,
@@ -147,15 +157,17 @@ impl<'a> Operation<'a> {
     ) -> Result<()> {
         self.with_peer("root", root.unwrap_or(0))?;
         self.count = self.typed_as(recv);
-        self.writes("recv", recv, self.count)?;
+        let len = self.count;
+        self.writes("recv", recv, len)?;
         self.send.address = self.recv.address;
         if root.is_none() || self.needs_roots_buffer(send) {
-            self.reads("send", send, self.times_size("send")?)?;
+            let len = self.times_size("send")?;
+            self.reads("send", send, len)?;
         }
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn all_to_all(
         &mut self,
         send: &'a impl Readable,
@@ -166,24 +178,27 @@ impl<'a> Operation<'a> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn send_to(&mut self, buffer: &'a impl Readable, peer: usize) -> Result<()> {
         self.with_peer("peer", peer)?;
         self.count = self.typed_as(buffer);
-        self.reads("buffer", buffer, self.count)
+        let len = self.count;
+        self.reads("buffer", buffer, len)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn recv_from(&mut self, buffer: &'a mut impl Writable, peer: usize) -> Result<()> {
         self.with_peer("peer", peer)?;
         self.count = self.typed_as(buffer);
-        self.writes("buffer", buffer, self.count)
+        let len = self.count;
+        self.writes("buffer", buffer, len)
     }
 
     /// Sums a zero in place. Since that changes nothing, it counts as a read, which many may share.
     pub fn barrier(&mut self) -> Result<()> {
         self.count = 1;
-        self.reads("scratch", &self.usage.core.scratch, 1)?;
+        let core = self.usage.core;
+        self.reads("scratch", &core.scratch, 1)?;
         self.recv.address = self.send.address;
         self.reduces(crate::Op::Sum.into())
     }

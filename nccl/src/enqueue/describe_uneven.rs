@@ -3,11 +3,11 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::describe::OwnPart;
-use super::operation::Operation;
+use super::draft::Draft;
 use crate::memory::{Readable, Writable};
 use crate::{Error, Result};
 
-impl<'a> Operation<'a> {
+impl<'a> Draft<'_, 'a> {
     /// The sum of `counts`, which must have one entry for each rank.
     fn total(&self, argument: &'static str, counts: &[usize]) -> Result<usize> {
         let (call, expected) = (self.usage.call, self.usage.core.size);
@@ -77,7 +77,8 @@ impl<'a> Operation<'a> {
                 actual,
             });
         }
-        self.skip_to(own, counts[..self.usage.core.rank].iter().sum());
+        let before = counts[..self.usage.core.rank].iter().sum();
+        self.skip_to(own, before);
         Ok(())
     }
 
@@ -89,8 +90,10 @@ impl<'a> Operation<'a> {
         recv_counts: &'a [usize],
     ) -> Result<()> {
         self.typed_as(send);
-        self.reads("send", send, self.total("send_counts", send_counts)?)?;
-        self.writes("recv", recv, self.total("recv_counts", recv_counts)?)?;
+        let len = self.total("send_counts", send_counts)?;
+        self.reads("send", send, len)?;
+        let len = self.total("recv_counts", recv_counts)?;
+        self.writes("recv", recv, len)?;
         let rank = self.usage.core.rank;
         let (sent, received) = (send_counts[rank], recv_counts[rank]);
         if sent != received {

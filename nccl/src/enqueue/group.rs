@@ -8,10 +8,11 @@ use std::time::Duration;
 use nccl_host::CallKind;
 use smallvec::SmallVec;
 
+use super::draft::{Draft, Holds};
 use super::launch::{launch_group, simulate};
 use super::operation::Operation;
 use crate::comm::Attendance;
-use crate::memory::Usage;
+use crate::memory::{Hold, Usage};
 use crate::{Completion, Error, OnStream, Result};
 
 /// Launches the calls that `record` makes as one, so that they cannot wait for each other.
@@ -67,6 +68,7 @@ pub fn estimate<'env>(record: impl FnOnce(&Group<'env>) -> Result<()>) -> Result
 pub struct Group<'env> {
     // The cell makes `'env` invariant, so no shorter borrow can pass for it.
     operations: RefCell<SmallVec<[Operation<'env>; 4]>>,
+    holds: RefCell<SmallVec<[Hold<'env>; 8]>>,
     places: RefCell<SmallVec<[OnStream<'env>; 4]>>,
 }
 
@@ -75,6 +77,7 @@ impl<'env> Group<'env> {
     fn new() -> Self {
         Self {
             operations: RefCell::default(),
+            holds: RefCell::default(),
             places: RefCell::default(),
         }
     }
@@ -86,9 +89,8 @@ impl<'env> Group<'env> {
             .iter()
             .map(|place| place.comm.core.attend())
             .collect();
-        let mut operations = self.operations.borrow_mut();
-        let launched = launch_group(&mut operations);
-        operations.clear();
+        let launched = launch_group(&mut self.operations.borrow_mut());
+        self.holds.borrow_mut().clear();
         attendances
             .into_iter()
             .fold(launched, |result, attendance| attendance.end(result))
@@ -130,13 +132,23 @@ impl<'env> InGroup<'_, 'env> {
         &self,
         call: &'static str,
         kind: CallKind,
-        describe: impl FnOnce(&mut Operation<'env>) -> Result<()>,
+        describe: impl FnOnce(&mut Draft<'_, 'env>) -> Result<()>,
     ) -> Result<()> {
         let usage = Usage::new(call, &self.place.comm.core, self.place.stream)?;
-        let mut operation = Operation::new(usage, kind, Location::caller());
-        let attendance = usage.core.attend();
-        attendance.end(describe(&mut operation))?;
-        self.group.operations.borrow_mut().push(operation);
+        let (operation, mut holds) = (
+            Operation::new(usage, kind, Location::caller()),
+            Holds::default(),
+        );
+        let mut draft = Draft {
+            operation,
+            holds: &mut holds,
+        };
+        usage.core.attend().end(describe(&mut draft))?;
+        self.group.operations.borrow_mut().push(draft.operation);
+        self.group
+            .holds
+            .borrow_mut()
+            .extend(holds.into_iter().filter(Hold::has_work));
         Ok(())
     }
 }

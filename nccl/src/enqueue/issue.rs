@@ -21,25 +21,57 @@ struct Piece {
 
 impl Operation<'_> {
     /// Whether it is several C calls, which must stand in one group.
-    #[inline]
+    #[inline(always)]
     pub fn is_composite(&self) -> bool {
         !self.counts.is_empty()
     }
 
+    /// Whether it is exactly one C call.
+    #[inline(always)]
+    pub fn is_one_call(&self) -> bool {
+        !self.is_composite() && !matches!(self.op, Some(Op::PreMulSum(_)))
+    }
+
     /// # Safety
     ///
-    /// `comm` is the operation's, live and locked, and its context is current.
-    #[inline]
+    /// `comm` is the operation's, live and locked, its context is current, and its holds live.
     pub unsafe fn issue(&self, comm: ncclComm_t) -> Result<(), Refusal> {
-        let op = match self.op {
-            // SAFETY: the caller's promise.
-            Some(Op::PreMulSum(scalar)) => return unsafe { self.issue_scaled(comm, scalar.bits) },
-            // The same, and it avoids NCCL's one-rank scaling kernel: see `quirks`.
-            Some(Op::Avg) if self.usage.core.size == 1 => Op::Sum,
-            op => op.unwrap_or(Op::Sum),
-        };
         // SAFETY: the caller's promise; every piece lies within the leased buffers.
-        self.for_each_piece(|piece| unsafe { self.issue_piece(comm, piece, op.raw()) })
+        unsafe {
+            match self.op {
+                Some(Op::PreMulSum(scalar)) => self.issue_scaled(comm, scalar.bits),
+                _ => self.for_each_piece(|piece| self.issue_piece(comm, piece, self.built_in_op())),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `issue`, and it `is_one_call`.
+    #[inline(always)]
+    pub unsafe fn issue_one_call(&self, comm: ncclComm_t) -> Result<(), Refusal> {
+        // SAFETY: the caller's promise.
+        unsafe { self.issue_piece(comm, self.whole(), self.built_in_op()) }
+    }
+
+    #[inline(always)]
+    fn built_in_op(&self) -> ncclRedOp_t {
+        match self.op {
+            // The same, and it avoids NCCL's one-rank scaling kernel: see `quirks`.
+            Some(Op::Avg) if self.usage.core.size == 1 => ncclRedOp_t::ncclSum,
+            op => op.unwrap_or(Op::Sum).raw(),
+        }
+    }
+
+    #[inline(always)]
+    fn whole(&self) -> Piece {
+        Piece {
+            kind: self.kind,
+            send: self.send.address,
+            recv: self.recv.address,
+            count: self.count,
+            peer: self.peer,
+        }
     }
 
     /// # Safety
@@ -49,7 +81,7 @@ impl Operation<'_> {
     unsafe fn issue_scaled(&self, comm: ncclComm_t, mut bits: u64) -> Result<(), Refusal> {
         let core = self.usage.core;
         let nccl = core.handle.nccl;
-        let (scalar, residence) = match &self.scale {
+        let (scalar, residence) = match Some(self.scale).filter(|scale| scale.bytes > 0) {
             Some(scale) => (
                 scale.address as *mut c_void,
                 ncclScalarResidence_t::ncclScalarDevice,
@@ -106,13 +138,7 @@ impl Operation<'_> {
         &self,
         mut issue: impl FnMut(Piece) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
-        let whole = Piece {
-            kind: self.kind,
-            send: self.send.address,
-            recv: self.recv.address,
-            count: self.count,
-            peer: self.peer,
-        };
+        let whole = self.whole();
         if self.is_composite() {
             self.for_each_part(whole, &mut issue)
         } else {
@@ -216,7 +242,7 @@ impl Operation<'_> {
                 ),
                 CallKind::Send => call!(nccl, ncclSend(send, count, dtype, peer, comm, stream)),
                 CallKind::Recv => call!(nccl, ncclRecv(recv, count, dtype, peer, comm, stream)),
-                composite => unreachable!("{composite:?} is no single call of NCCL's"),
+                _ => unreachable!("it is no single call of NCCL's"),
             }
         }
     }

@@ -8,24 +8,30 @@ use nccl_sys::{Library, ncclSimInfo_t};
 use smallvec::SmallVec;
 
 use super::operation::Operation;
-use super::together::check_together;
+use super::together::{check_together, needs_checking};
 use crate::comm::{Core, Inside};
 use crate::library::{Refusal, call};
 use crate::memory::{Readable, Usage};
 use crate::{Error, Result, cuda};
 
 /// The locked comms of a launch.
-type Entered<'a> = [(&'a Core, Inside<'a>)];
+type Entered<'e, 'a> = [(&'e Core, &'e mut Inside<'a>)];
 
 /// Launches one operation, whose comm was found healthy after it was entered.
 #[inline(always)]
-pub(super) fn launch_one<'a>(
-    operation: &Operation<'_>,
-    entered: &mut [(&'a Core, Inside<'a>); 1],
-) -> Result<()> {
-    let operations = std::slice::from_ref(operation);
-    check_together(operations)?;
-    launch(operations, entered)
+pub(super) fn launch_one(operation: Operation<'_>, inside: &mut Inside<'_>) -> Result<()> {
+    let core = operation.usage.core;
+    if operation.is_exposed() || !operation.is_one_call() || needs_checking(&operation) {
+        return launch(&[operation], &mut [(core, inside)]);
+    }
+    // The steps of `launch` that are left in the usual case.
+    operation.record(&mut inside.recorder);
+    // SAFETY: the comm is live and locked, and `Usage` has bound its context.
+    let issued = unsafe { operation.issue_one_call(inside.raw()) };
+    inside
+        .launched_on(operation.usage.stream)
+        .map_err(|error| core.fail_with(error))?;
+    issued.map_err(|refusal| core.refused(refusal))
 }
 
 /// Launches operations as one group.
@@ -33,22 +39,23 @@ pub(super) fn launch_group(operations: &mut [Operation<'_>]) -> Result<()> {
     // NCCL pairs transfers in order, those inside its all-to-alls too. This way it does not matter
     // where each rank has put its own among the collectives.
     operations.sort_by_key(Operation::is_transfer);
-    check_together(operations)?;
-    launch(operations, &mut enter_all(operations)?)
+    enter_all(operations, |entered| launch(operations, entered))
 }
 
 /// NCCL's estimate, in microseconds, for operations that it then does not launch.
 pub(super) fn simulate(operations: &[Operation<'_>]) -> Result<f32> {
-    let entered = enter_all(operations)?;
-    let Some(&(first, _)) = entered.first() else {
-        return Ok(0.0);
-    };
-    let nccl = first.handle.nccl;
     let mut info = ncclSimInfo_t::initializer();
-    // SAFETY: NCCL writes the estimate before it returns.
-    let end = || unsafe { call!(nccl, ncclGroupSimulateEnd(&mut info)) };
-    let simulated = in_group(nccl, || issue_all(operations, &entered), end);
-    conclude(&entered, simulated)?;
+    enter_all(operations, |entered| {
+        let Some(nccl) = entered.first().map(|(core, _)| core.handle.nccl) else {
+            return Ok(());
+        };
+        // SAFETY: NCCL writes the estimate before it returns.
+        let end = || unsafe { call!(nccl, ncclGroupSimulateEnd(&mut info)) };
+        conclude(
+            entered,
+            in_group(nccl, || issue_all(operations, entered), end),
+        )
+    })?;
     Ok(info.estimatedTime.max(0.0))
 }
 
@@ -74,7 +81,11 @@ pub(crate) fn launch_kernel(
     inside.launched_on(usage.stream)
 }
 
-fn enter_all<'a>(operations: &[Operation<'a>]) -> Result<SmallVec<[(&'a Core, Inside<'a>); 2]>> {
+/// Runs `then` with all the operations' comms locked, if all are healthy.
+fn enter_all(
+    operations: &[Operation<'_>],
+    then: impl FnOnce(&mut Entered<'_, '_>) -> Result<()>,
+) -> Result<()> {
     let mut cores = SmallVec::<[&Core; 8]>::new();
     let mut checked = None;
     for Operation { usage, .. } in operations {
@@ -89,28 +100,34 @@ fn enter_all<'a>(operations: &[Operation<'a>]) -> Result<SmallVec<[(&'a Core, In
         }
     }
     cores.sort_unstable_by_key(|core| core.handle.lock_order());
-    cores
-        .into_iter()
-        .map(|core| Ok((core, core.enter()?)))
-        .collect()
+    let mut insides = SmallVec::<[Inside<'_>; 2]>::new();
+    for core in &cores {
+        insides.push(core.enter()?);
+    }
+    let mut entered = SmallVec::<[(&Core, &mut Inside<'_>); 2]>::new();
+    for (core, inside) in cores.iter().zip(&mut insides) {
+        entered.push((core, inside));
+    }
+    then(&mut entered)
 }
 
 #[inline(always)]
-fn position(entered: &Entered<'_>, operation: &Operation<'_>) -> usize {
+fn position(entered: &Entered<'_, '_>, operation: &Operation<'_>) -> usize {
     if entered.len() == 1 {
         return 0;
     }
     entered
         .iter()
-        .position(|&(core, _)| std::ptr::eq(core, operation.usage.core))
+        .position(|(core, _)| std::ptr::eq(*core, operation.usage.core))
         .expect("every comm was entered")
 }
 
-#[inline(always)]
-fn launch(operations: &[Operation<'_>], entered: &mut Entered<'_>) -> Result<()> {
+#[inline(never)]
+fn launch(operations: &[Operation<'_>], entered: &mut Entered<'_, '_>) -> Result<()> {
     let Some(first) = operations.first() else {
         return Ok(());
     };
+    check_together(operations)?;
     for operation in operations {
         operation.record(&mut entered[position(entered, operation)].1.recorder);
     }
@@ -141,7 +158,7 @@ fn launch(operations: &[Operation<'_>], entered: &mut Entered<'_>) -> Result<()>
 /// A peer writes as many elements as its own call has, straight into registered memory. Once a
 /// kernel is queued nothing can keep it from running, so the calls are compared before that.
 #[cold]
-fn await_peers(operations: &[Operation<'_>], entered: &Entered<'_>) -> Result<()> {
+fn await_peers(operations: &[Operation<'_>], entered: &Entered<'_, '_>) -> Result<()> {
     let prepare = |core: &Core, inside: &Inside<'_>| {
         let own = || {
             operations
@@ -183,7 +200,7 @@ fn in_group(
     calls().and(end())
 }
 
-fn issue_all(operations: &[Operation<'_>], entered: &Entered<'_>) -> Result<(), Refusal> {
+fn issue_all(operations: &[Operation<'_>], entered: &Entered<'_, '_>) -> Result<(), Refusal> {
     operations.iter().try_for_each(|operation| {
         let (core, inside) = &entered[position(entered, operation)];
         if entered.len() > 1 {
@@ -202,7 +219,7 @@ fn issue_all(operations: &[Operation<'_>], entered: &Entered<'_>) -> Result<(), 
 }
 
 #[inline(always)]
-fn conclude(entered: &Entered<'_>, issued: Result<(), Refusal>) -> Result<()> {
+fn conclude(entered: &Entered<'_, '_>, issued: Result<(), Refusal>) -> Result<()> {
     match issued {
         Ok(()) => Ok(()),
         Err(refusal) => {
@@ -219,7 +236,7 @@ fn conclude(entered: &Entered<'_>, issued: Result<(), Refusal>) -> Result<()> {
 
 /// NCCL drops all of a group that fails, and leaves each of its comms in a state that is not safe to use.
 #[cold]
-fn fail_all(entered: &Entered<'_>, error: &Error) {
+fn fail_all(entered: &Entered<'_, '_>, error: &Error) {
     for (core, _) in entered {
         core.fail_with(error.clone());
     }

@@ -6,6 +6,7 @@ use nccl_host::CallKind;
 
 use super::InGroup;
 use super::describe::OwnPart;
+use super::draft::{Draft, Holds};
 use super::launch::launch_one;
 use super::operation::Operation;
 use crate::memory::Usage;
@@ -346,13 +347,13 @@ macro_rules! collectives {
 impl Comm {
     collectives!('a, 'a);
 
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     fn submit<'a>(
         &'a self,
         call: &'static str,
         kind: CallKind,
-        describe: impl FnOnce(&mut Operation<'a>) -> Result<()>,
+        describe: impl FnOnce(&mut Draft<'_, 'a>) -> Result<()>,
     ) -> Result<()> {
         OnStream::from(self).submit(call, kind, describe)
     }
@@ -361,13 +362,13 @@ impl Comm {
 impl<'s> OnStream<'s> {
     collectives!('a, 'a);
 
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     fn submit<'a>(
         self,
         call: &'static str,
         kind: CallKind,
-        describe: impl FnOnce(&mut Operation<'a>) -> Result<()>,
+        describe: impl FnOnce(&mut Draft<'_, 'a>) -> Result<()>,
     ) -> Result<()>
     where
         's: 'a,
@@ -375,12 +376,16 @@ impl<'s> OnStream<'s> {
         let core = &self.comm.core;
         // Held around the leases too: they can block on a full stream, and the watchdog frees a
         // thread that it sees inside.
-        let mut entered = [(&**core, core.handle.enter())];
+        let mut inside = core.handle.enter();
         {
             let usage = Usage::new(call, core, self.stream)?;
-            let mut operation = Operation::new(usage, kind, Location::caller());
-            describe(&mut operation)?;
-            launch_one(&operation, &mut entered)?;
+            let (operation, holds) = (
+                Operation::new(usage, kind, Location::caller()),
+                &mut Holds::default(),
+            );
+            let mut draft = Draft { operation, holds };
+            describe(&mut draft)?;
+            launch_one(draft.operation, &mut inside)?;
         }
         core.check()
     }

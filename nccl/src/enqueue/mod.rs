@@ -1,11 +1,12 @@
 //! The one path from a call to NCCL.
 //!
 //! `methods` are what users call. Each has `describe` check its arguments and lease its buffers into
-//! an `operation`. `launch` takes one of those, or a `group`'s, records them and has `issue` make
+//! the `draft` of an `operation`. `launch` takes one of those, or a `group`'s, records them and has `issue` make
 //! the C calls.
 
 mod describe;
 mod describe_uneven;
+mod draft;
 mod group;
 mod issue;
 mod launch;

@@ -5,9 +5,16 @@ use smallvec::SmallVec;
 use super::operation::Operation;
 use crate::{Error, Result};
 
+/// Whether `check_together` could refuse a lone operation that has no scalar on the device.
 #[inline(always)]
+pub(super) fn needs_checking(operation: &Operation<'_>) -> bool {
+    let (send, recv) = (operation.send.range(), operation.recv.range());
+    is_to_self(operation)
+        || (operation.may_alias() && send.start < recv.end && recv.start < send.end)
+}
+
 pub(super) fn check_together(operations: &[Operation<'_>]) -> Result<()> {
-    if may_overlap(operations) {
+    if operations.iter().any(Operation::may_alias) {
         check_overlap(operations)?;
     }
     if operations.iter().any(is_to_self) {
@@ -16,18 +23,6 @@ pub(super) fn check_together(operations: &[Operation<'_>]) -> Result<()> {
     Ok(())
 }
 
-#[inline(always)]
-fn may_overlap(operations: &[Operation<'_>]) -> bool {
-    match operations {
-        [only] if only.scale.is_none() => {
-            let (send, recv) = (only.send.range(), only.recv.range());
-            send.start < recv.end && recv.start < send.end
-        }
-        _ => operations.iter().any(Operation::may_alias),
-    }
-}
-
-#[inline(never)]
 fn check_overlap(operations: &[Operation<'_>]) -> Result<()> {
     let mut ranges = SmallVec::<[_; 8]>::new();
     for operation in operations {
@@ -65,7 +60,7 @@ fn check_overlap(operations: &[Operation<'_>]) -> Result<()> {
     Ok(())
 }
 
-#[inline]
+#[inline(always)]
 fn is_to_self(operation: &Operation<'_>) -> bool {
     operation.is_transfer() && operation.peer == operation.usage.core.rank
 }

@@ -96,7 +96,6 @@ impl Allocation {
         }
     }
 
-    #[cold]
     pub fn place(&self, core: &Core, address: u64) -> Place {
         self.ties
             .iter()

@@ -64,9 +64,8 @@ impl<T: Element> Buffer<T> {
             .iter()
             .any(|tie| tie.place(&comm.core, allocation.address).is_some());
         if !registered {
-            allocation
-                .ties
-                .push(comm.register_memory(allocation.address, allocation.bytes)?);
+            let tie = comm.register_memory(allocation.address, allocation.bytes)?;
+            self.tie(tie);
         }
         Ok(())
     }
@@ -153,10 +152,11 @@ impl<T: Element, K> Buffer<T, K> {
             .collect()
     }
 
-    /// Adds a tie to a buffer that has just been made.
+    /// Adds a tie to a buffer that has not been split.
     pub(crate) fn tie(&mut self, tie: Box<dyn Tie>) {
+        self.part.is_tied = true;
         Arc::get_mut(&mut self.part.allocation)
-            .expect("a new buffer has one part")
+            .expect("it has one part")
             .ties
             .push(tie);
     }

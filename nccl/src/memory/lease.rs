@@ -96,9 +96,12 @@ pub struct Lease<'a> {
     pub(crate) place: Place,
     /// Unused bytes after the end of the allocation.
     pub(crate) slack: usize,
-    /// Dropped by hand, so that dropping a lease with nothing to do is one comparison.
-    release: ManuallyDrop<Release<'a>>,
+    pub(crate) hold: Hold<'a>,
 }
+
+/// The part of a lease that acts when it is dropped. It drops its field by hand, so that dropping
+/// one with nothing to do is one comparison.
+pub(crate) struct Hold<'a>(ManuallyDrop<Release<'a>>);
 
 pub(super) enum Release<'a> {
     Nothing,
@@ -124,20 +127,39 @@ impl<'a> Lease<'a> {
             address,
             place: Place::Plain,
             slack: 0,
-            release: ManuallyDrop::new(release),
+            hold: Hold(ManuallyDrop::new(release)),
         }
     }
+}
 
-    /// Stands for an argument that the operation does not have.
-    #[inline]
-    pub(crate) const fn none() -> Self {
-        Self::new(0, Release::Nothing)
+impl Default for Hold<'_> {
+    #[inline(always)]
+    fn default() -> Self {
+        Self(ManuallyDrop::new(Release::Nothing))
+    }
+}
+
+impl Hold<'_> {
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        !matches!(*self.0, Release::Nothing)
     }
 
     /// Whether the borrow checker may have missed that another argument is the same memory.
-    #[inline]
-    pub(crate) fn may_alias(&self) -> bool {
-        matches!(*self.release, Release::Foreign(..))
+    #[inline(always)]
+    pub fn is_foreign(&self) -> bool {
+        matches!(*self.0, Release::Foreign(..))
+    }
+
+    /// Fills an empty hold, at no cost if there is nothing to keep.
+    #[inline(always)]
+    pub fn move_to(self, empty: &mut Self) {
+        let unneeded = if self.has_work() {
+            std::mem::replace(empty, self)
+        } else {
+            self
+        };
+        std::mem::forget(unneeded);
     }
 }
 
@@ -163,13 +185,13 @@ impl Release<'_> {
     }
 }
 
-impl Drop for Lease<'_> {
+impl Drop for Hold<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        match *self.release {
+        match *self.0 {
             Release::Nothing => {}
             Release::Foreign(memory, stream, access) => memory.released(stream, access),
-            _ => std::mem::replace(&mut *self.release, Release::Nothing).with_events(),
+            _ => std::mem::replace(&mut *self.0, Release::Nothing).with_events(),
         }
     }
 }

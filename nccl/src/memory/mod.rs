@@ -16,7 +16,7 @@ pub use as_dtype::AsDType;
 pub use buffer::{Buffer, Local, SplitError};
 pub use foreign::DeviceMemory;
 pub use interop::KernelArg;
-pub(crate) use lease::{Lease, Readable, Shape, Usage, Writable, byte_size};
+pub(crate) use lease::{Hold, Lease, Readable, Shape, Usage, Writable, byte_size};
 pub use view::{View, ViewMut};
 
 use crate::ElementType;

@@ -12,6 +12,8 @@ use crate::{Error, Result, cuda};
 
 pub(super) struct Part {
     pub tracker: Tracker,
+    /// Whether the allocation has ties.
+    pub is_tied: bool,
     pub home: Arc<CudaStream>,
     pub allocation: Arc<Allocation>,
 }
@@ -22,6 +24,7 @@ impl Part {
         let tracker = Tracker::written_on(home).inspect_err(|error| allocation.leak(error))?;
         Ok(Self {
             tracker,
+            is_tied: !allocation.ties.is_empty(),
             home: home.clone(),
             allocation,
         })
@@ -104,6 +107,24 @@ impl<'a> Span<'a> {
         argument: &'static str,
         access: Access,
     ) -> Result<Lease<'a>> {
+        // The stream has been checked before, so this spares reading the allocation.
+        if self.part.tracker.is_free(usage.stream, access) && !self.part.is_tied {
+            return Ok(Lease::new(self.address, Release::Nothing));
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.lease_with_care(usage, argument, access) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`lease`](Self::lease).
+    #[cold]
+    unsafe fn lease_with_care(
+        self,
+        usage: Usage<'a>,
+        argument: &'static str,
+        access: Access,
+    ) -> Result<Lease<'a>> {
         let allocation = &self.part.allocation;
         cuda::require_context(
             usage.call,
@@ -113,10 +134,7 @@ impl<'a> Span<'a> {
         )?;
         // SAFETY: the caller's promise.
         let mut lease = unsafe { self.lease_on(usage.call, usage.stream, access) }?;
-        if !allocation.ties.is_empty() {
-            (lease.place, lease.slack) =
-                (allocation.place(usage.core, self.address), allocation.slack);
-        }
+        (lease.place, lease.slack) = (allocation.place(usage.core, self.address), allocation.slack);
         Ok(lease)
     }
 
@@ -125,7 +143,6 @@ impl<'a> Span<'a> {
     /// # Safety
     ///
     /// As for [`lease`](Self::lease).
-    #[inline(always)]
     pub unsafe fn lease_on(
         self,
         call: &'static str,

@@ -139,13 +139,22 @@ impl Tracker {
         })
     }
 
+    /// Whether `access` on `stream` needs nothing done, before or after.
+    #[inline(always)]
+    pub fn is_free(&self, stream: &CudaStream, access: Access) -> bool {
+        let free = match access {
+            Access::Read => &self.reads_freely,
+            Access::Write => &self.writes_freely,
+        };
+        std::ptr::eq(free.load(Relaxed), stream)
+    }
+
     /// Makes `stream` wait for the earlier uses that conflict with `access`. If an event comes
     /// back, record it after queueing the work. `owner` is the same stream, if it can be kept.
     ///
     /// # Safety
     ///
     /// For a write, no other use is under way and no event from an earlier call is still borrowed.
-    #[inline(always)]
     pub unsafe fn begin<'a>(
         &'a self,
         call: &'static str,
@@ -153,11 +162,7 @@ impl Tracker {
         owner: Option<&Arc<CudaStream>>,
         access: Access,
     ) -> Result<Option<&'a CudaEvent>> {
-        let free = match access {
-            Access::Read => &self.reads_freely,
-            Access::Write => &self.writes_freely,
-        };
-        if std::ptr::eq(free.load(Relaxed), stream) {
+        if self.is_free(stream, access) {
             return Ok(None);
         }
         let event = self.order(call, stream, owner, access == Access::Write)?;
@@ -166,7 +171,6 @@ impl Tracker {
         Ok(event.map(|event| unsafe { &*event }))
     }
 
-    #[cold]
     fn order(
         &self,
         call: &'static str,

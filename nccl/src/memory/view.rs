@@ -89,7 +89,7 @@ macro_rules! readable {
         impl<T: Element, K> Readable for $memory {
             #[inline]
             fn nccl_shape(&self) -> Shape {
-                let is_tied = !self.span().part.allocation.ties.is_empty();
+                let is_tied = self.span().part.is_tied;
                 Shape { dtype: T::DTYPE, len: self.len(), is_tied }
             }
 

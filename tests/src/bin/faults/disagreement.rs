@@ -50,7 +50,9 @@ pub fn run(what: What) -> Result<()> {
             comm.all_reduce_in_place(&mut registered, Op::Sum)
         }
         (What::Window, _) => comm.all_reduce_in_place(&mut windows[odd], Op::Sum),
-        (What::WindowCount, _) => comm.all_reduce_in_place(&mut windows[0].slice_mut(2047 * odd..)?, Op::Sum),
+        (What::WindowCount, _) => {
+            comm.all_reduce_in_place(&mut windows[0].slice_mut(2047 * odd..)?, Op::Sum)
+        }
         (What::Offset, _) => comm.all_reduce_in_place(
             &mut windows[0].slice_mut(1024 * odd..1024 * (odd + 1))?,
             Op::Sum,

@@ -159,7 +159,11 @@ pub fn uncollected(dropped: bool, shared: bool) -> Result<()> {
     let _ = parent.exchange(&[]);
     if comm.rank() > 0 {
         // Stopping this rank's kernel would let rank 0's finish.
-        Report::print(comm.rank(), "named", failure_of(comm.wait().map_err(Into::into))?);
+        Report::print(
+            comm.rank(),
+            "named",
+            failure_of(comm.wait().map_err(Into::into))?,
+        );
         stream.synchronize()?;
         Report::print(comm.rank(), "drained", "");
         return Ok(());
@@ -179,10 +183,20 @@ pub fn one_driver() -> Result<()> {
     let mut values = [comms[0].alloc::<u32>(64)?, comms[1].alloc(64)?];
     let mut both = |ops: [Op; 2]| {
         let mut calls = comms.iter().zip(&mut values).zip(ops);
-        nccl::group(|g| calls.try_for_each(|((comm, values), op)| g.on(comm).all_reduce_in_place(values, op)))
+        nccl::group(|g| {
+            calls.try_for_each(|((comm, values), op)| g.on(comm).all_reduce_in_place(values, op))
+        })
     };
     both([Op::Sum; 2])?;
-    Report::print(0, "named", failure_of(both([Op::Sum, Op::Max]).and_then(|()| comms[0].wait()).map_err(Into::into))?);
+    Report::print(
+        0,
+        "named",
+        failure_of(
+            both([Op::Sum, Op::Max])
+                .and_then(|()| comms[0].wait())
+                .map_err(Into::into),
+        )?,
+    );
     drop(comms);
     std::thread::sleep(limit + Duration::from_secs(1));
     Report::print(0, "finished", "");
@@ -193,7 +207,10 @@ pub fn one_driver() -> Result<()> {
 pub fn full_stream(phase: usize) -> Result<()> {
     let comm = Comm::from_env()?;
     let (stream, mut warm) = (comm.stream(), comm.alloc(256)?);
-    let (send, mut recv) = (stream.alloc_zeros::<u32>(256)?, stream.alloc_zeros::<u32>(256)?);
+    let (send, mut recv) = (
+        stream.alloc_zeros::<u32>(256)?,
+        stream.alloc_zeros::<u32>(256)?,
+    );
     checked_sum(&comm, &mut warm)?;
     let _ = comm.exchange(&[]);
     if comm.rank() == 1 {

@@ -84,8 +84,13 @@ fn a_slice_is_dropped_after_a_read_on_another_stream(comm: &Comm) -> Result<()> 
 /// another's kernel there. So each of those gets a comm of its own.
 fn apart_from_sharers(comm: &Comm) -> Result<Comm> {
     let homes = comm.exchange(format!("{} {}", std::process::id(), comm.device()).as_bytes())?;
-    let is_shared = homes.iter().enumerate().any(|(rank, home)| homes[..rank].contains(home));
-    let apart = comm.split(Some(if is_shared { comm.rank() } else { 0 }), 0)?.unwrap();
+    let is_shared = homes
+        .iter()
+        .enumerate()
+        .any(|(rank, home)| homes[..rank].contains(home));
+    let apart = comm
+        .split(Some(if is_shared { comm.rank() } else { 0 }), 0)?
+        .unwrap();
     sums_rightly(&apart)?;
     Ok(apart)
 }
@@ -108,7 +113,12 @@ fn default_streams_are_ordered(comm: &Comm) -> Result<()> {
     let comm = &apart_from_sharers(comm)?;
     let per_thread = comm.context().per_thread_stream();
     let mut values = comm.upload(&mine(comm))?;
-    std::thread::scope(|scope| scope.spawn(|| late(comm, &per_thread).all_reduce_in_place(&mut values, Op::Sum)).join().unwrap())?;
+    std::thread::scope(|scope| {
+        scope
+            .spawn(|| late(comm, &per_thread).all_reduce_in_place(&mut values, Op::Sum))
+            .join()
+            .unwrap()
+    })?;
     // The same handle is another stream on this thread.
     assert_summed(comm, per_thread.clone_dtoh(&values)?);
 
@@ -252,10 +262,13 @@ fn a_forgotten_argument_loses_no_work(comm: &Comm) -> Result<()> {
 
 fn halves_of_a_slice_are_written_on_two_streams(comm: &Comm) -> Result<()> {
     let (other, side) = (crate::twin(comm)?, comm.context().new_stream()?);
-    let mut whole = comm.stream().clone_htod(&[mine(comm), mine(comm)].concat())?;
+    let mut whole = comm
+        .stream()
+        .clone_htod(&[mine(comm), mine(comm)].concat())?;
     let (mut front, mut back) = whole.split_at_mut(LEN);
     nccl::group(|g| {
-        g.on(late(&other, &side)).all_reduce_in_place(&mut front, Op::Sum)?;
+        g.on(late(&other, &side))
+            .all_reduce_in_place(&mut front, Op::Sum)?;
         g.on(comm).all_reduce_in_place(&mut back, Op::Sum)
     })?;
     meet(comm);
