@@ -157,16 +157,14 @@ fn main() -> Result<()> {
         .map_err(of_cudarc)?;
     let their_version = cudarc::nccl::result::get_nccl_version().map_err(of_cudarc)?;
     ensure!(
-        their_version == library.version().code() as i32,
+        their_version == library.version().code(),
         "cudarc has loaded NCCL {their_version}; put a link named libnccl.so to {} on LD_LIBRARY_PATH",
         library.path().display()
     );
     let mut raw_comm = std::ptr::null_mut();
     // SAFETY: NCCL reads one ordinal and writes one comm.
-    ensure!(
-        unsafe { library.ncclCommInitAll(&mut raw_comm, 1, &(comm.device() as i32)) }
-            == ncclResult_t::ncclSuccess
-    );
+    let code = unsafe { library.ncclCommInitAll(&mut raw_comm, 1, &(comm.device() as i32)) };
+    ensure!(code == ncclResult_t::ncclSuccess);
     println!(
         "NCCL {} on {}; medians of {ROUNDS} rounds of {CALLS} calls",
         library.version(),

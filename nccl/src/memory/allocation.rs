@@ -65,8 +65,8 @@ impl Allocation {
         };
         background::guard_exit();
         let mut allocation = Self::adopt(context, address, bytes, move || {
-            // SAFETY: the address came from `ncclMemAlloc`, and nothing uses it any more.
             if address != 0
+                // SAFETY: the address came from `ncclMemAlloc`, and nothing uses it any more.
                 && let Err(refusal) = unsafe { call!(nccl, ncclMemFree(address as _)) }
             {
                 log::warn(refusal.explain(nccl, None));

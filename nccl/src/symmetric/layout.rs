@@ -79,9 +79,9 @@ macro_rules! create {
             resources.push(buffer(need.bytes, need.alignment, handle));
         }
         for (need, handle) in requirements.low_latency.iter().zip(&mut low_latency) {
-            let slots = nccl_sys::load().map_or(0, |nccl| {
-                nccl.ncclLLA2ACalcSlots(need.elements as c_int, need.element_bytes as c_int)
-            });
+            let slots = nccl_sys::load()
+                .expect("the comm was made with it")
+                .ncclLLA2ACalcSlots(need.elements as c_int, need.element_bytes as c_int);
             let mut resource = Default::default();
             call!(
                 $nccl,

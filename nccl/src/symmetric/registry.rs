@@ -276,8 +276,8 @@ impl<'a> Step<'a> {
                 Object::DevComm(dev) if core.quirks.must_keep_dev_comms() => {
                     objects.spare.push(*dev)
                 }
-                // SAFETY: the comm is live and locked, and every rank's GPU is done with the object.
                 object => {
+                    // SAFETY: the comm is live and locked, and every rank's GPU is done with the object.
                     if let Err(refusal) = unsafe { free(core.handle.nccl, inside.raw(), &object) } {
                         // NCCL may still refer to the memory.
                         std::mem::forget(entry.retired);

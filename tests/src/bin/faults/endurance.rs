@@ -114,10 +114,11 @@ fn pipeline(comm: &Comm, batches: usize) -> Result<()> {
                 .map_or(Ok(()), |(_, into)| g.on(comm).recv(*into, peer))
         })?;
         into.map_or(Ok(()), |(batch, into)| {
-            Ok(ensure!(
+            ensure!(
                 comm.download(into)? == [value(batch, peer); 512],
                 "WRONG RESULT"
-            ))
+            );
+            Ok(())
         })
     };
 
