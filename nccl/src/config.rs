@@ -48,6 +48,7 @@ pub struct Config {
     pub(crate) bootstrap_roots: Option<usize>,
     pub(crate) stays_alive: bool,
     pub(crate) symmetric_kernels: Option<bool>,
+    pub(crate) copy_when_alone: Option<bool>,
     timeout: Option<Duration>,
     trace_dir: Option<PathBuf>,
     net_name: Option<String>,
@@ -97,6 +98,10 @@ impl Config {
         /// NCCL 2.30.7 on. Before that nothing can stop such a kernel, so a peer that fails during
         /// one leaves the stream stuck for good, although waits still return the failure.
         symmetric_kernels: bool;
+        /// Whether a comm of one rank makes the copy that a collective comes to, in place of NCCL. The
+        /// default is yes before NCCL 2.29.7, which leaks memory on each such call. Turn it off to
+        /// see the calls in NCCL's log, or to time them.
+        copy_when_alone: bool;
         /// The network to use, such as `IB` or `Socket`.
         net_name: impl Into<String>;
         /// How NCCL trades speed against multiprocessors.

@@ -28,6 +28,12 @@ impl Quirks {
         count.min(per_block * blocks)
     }
 
+    /// Whether NCCL leaks 176 bytes for each call or group that gives it no task to schedule, as an
+    /// empty collective does, and any on one rank.
+    pub fn leaks_without_tasks(self) -> bool {
+        self.version < Version::new(2, 29, 7)
+    }
+
     /// Whether NCCL's kernels for windows are fit to be the default. Before, an abort cannot end
     /// them, and they can start before the kernel that writes their input has finished.
     pub fn has_sound_symmetric_kernels(self) -> bool {

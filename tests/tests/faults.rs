@@ -248,6 +248,7 @@ fn healthy_jobs_raise_no_alarm_and_leak_nothing() {
     };
     let jobs = [
         (1, "collectives", many),
+        (1, "trifles", many / 5),
         (2, "collectives", some),
         (4, "pipeline", 100),
         (1, "churn", 1000),

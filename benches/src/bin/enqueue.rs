@@ -1,7 +1,8 @@
 //! The host time of queueing one 1 KiB all-reduce: raw NCCL, cudarc and this crate, side by side.
 //!
 //! It uses one rank, so that no peer sets the pace. In place NCCL then queues nothing, which leaves
-//! pure overhead; out of place it queues a copy. All sides take turns on one created stream.
+//! pure overhead; out of place it queues a copy. All sides take turns on one created stream,
+//! and all call NCCL, as a comm with peers does.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::{Cell, RefCell};
@@ -12,7 +13,7 @@ use anyhow::{Result, anyhow, ensure};
 use cudarc::driver::CudaStream;
 use cudarc::nccl::{Id, ReduceOp};
 use nccl::sys::{ncclDataType_t, ncclRedOp_t, ncclResult_t};
-use nccl::{Access, AsDType, Comm, DType, DeviceMemory, Op};
+use nccl::{Access, AsDType, Comm, Config, DType, DeviceMemory, Op};
 
 const LEN: usize = 256;
 /// Few enough that the GPU's launch queue never fills.
@@ -149,7 +150,7 @@ fn race(title: &str, stream: &CudaStream, mut sides: Vec<Side<'_>>) -> Result<()
 }
 
 fn main() -> Result<()> {
-    let comm = Comm::from_env()?;
+    let comm = Comm::from_env_with(&Config::new().copy_when_alone(false))?;
     ensure!(comm.size() == 1, "this benchmark takes one rank");
     let (stream, library) = (comm.stream(), nccl::sys::load()?);
     let of_cudarc = |error| anyhow!("cudarc: {error:?}");

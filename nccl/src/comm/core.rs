@@ -45,6 +45,8 @@ pub(crate) struct Core {
     pub channel: Arc<Channel>,
     pub stream: Arc<CudaStream>,
     pub quirks: Quirks,
+    /// It has one rank, and its collectives are copies that NCCL is not asked for.
+    pub copies_alone: bool,
     pub acquaintance: Acquaintance,
     /// The zero that a barrier sums.
     pub scratch: Buffer<u8>,

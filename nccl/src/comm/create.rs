@@ -285,6 +285,8 @@ pub(super) fn assemble(
         None => lends.then(Shared::default),
     };
     let clique = Clique::join(acquaintance.comm_id);
+    let quirks = Quirks::of(nccl.version());
+    let copy_when_alone = settings.config.copy_when_alone;
     let core = Arc::new(Core {
         rank: channel.rank(),
         size: channel.size(),
@@ -297,7 +299,9 @@ pub(super) fn assemble(
             clique,
             shared,
         )),
-        quirks: Quirks::of(nccl.version()),
+        quirks,
+        copies_alone: channel.size() == 1
+            && copy_when_alone.unwrap_or(quirks.leaks_without_tasks()),
         acquaintance,
         family: lineage.family,
         collected: AtomicBool::new(false),

@@ -58,8 +58,8 @@ pub fn estimate<'env>(record: impl FnOnce(&Group<'env>) -> Result<()>) -> Result
             format!("NCCL has no time model of {}", operation.usage.call),
         ));
     }
-    // NCCL would launch these for real.
-    operations.retain(|operation| operation.usage.core.size > 1);
+    // NCCL would launch those of one rank for real.
+    operations.retain(|operation| operation.usage.core.size > 1 && operation.needs_nccl());
     let microseconds = simulate(&operations)?;
     Ok(Duration::try_from_secs_f32(microseconds / 1e6).unwrap_or(Duration::MAX))
 }

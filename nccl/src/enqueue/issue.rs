@@ -2,8 +2,9 @@
 
 use std::ffi::{c_int, c_void};
 
+use cudarc::driver::result::memcpy_dtod_async;
 use nccl_host::CallKind;
-use nccl_sys::{ncclComm_t, ncclRedOp_t, ncclScalarResidence_t};
+use nccl_sys::{Library, ncclComm_t, ncclRedOp_t, ncclResult_t, ncclScalarResidence_t};
 
 use super::operation::Operation;
 use crate::Op;
@@ -19,6 +20,26 @@ struct Piece {
     peer: usize,
 }
 
+/// Makes `calls` in one of NCCL's groups, which `end` closes on every path.
+pub(super) fn in_group_until(
+    nccl: &Library,
+    calls: impl FnOnce() -> Result<(), Refusal>,
+    end: impl FnOnce() -> Result<(), Refusal>,
+) -> Result<(), Refusal> {
+    // SAFETY: it takes no arguments.
+    unsafe { call!(nccl, ncclGroupStart()) }?;
+    calls().and(end())
+}
+
+/// Makes `calls` in one of NCCL's groups, and launches it.
+pub(super) fn in_group(
+    nccl: &Library,
+    calls: impl FnOnce() -> Result<(), Refusal>,
+) -> Result<(), Refusal> {
+    // SAFETY: it takes no arguments, and what `calls` borrows is still alive.
+    in_group_until(nccl, calls, || unsafe { call!(nccl, ncclGroupEnd()) })
+}
+
 impl Operation<'_> {
     /// Whether it is several C calls, which must stand in one group.
     #[inline(always)]
@@ -26,10 +47,28 @@ impl Operation<'_> {
         !self.counts.is_empty()
     }
 
-    /// Whether it is exactly one C call.
+    /// Whether it is sure to be exactly one C call.
     #[inline(always)]
     pub fn is_one_call(&self) -> bool {
-        !self.is_composite() && !matches!(self.op, Some(Op::PreMulSum(_)))
+        !self.is_composite() && !self.is_scaled() && self.count > 0 && !self.usage.core.copies_alone
+    }
+
+    #[inline(always)]
+    fn is_scaled(&self) -> bool {
+        matches!(self.op, Some(Op::PreMulSum(_)))
+    }
+
+    /// Whether it goes to NCCL, which may leak on a call that it makes no task of: see `quirks`.
+    #[inline]
+    pub fn needs_nccl(&self) -> bool {
+        let has_elements = match self.is_composite() {
+            true => (self.counts.iter().chain(self.send_counts)).any(|&count| count > 0),
+            false => self.count > 0,
+        };
+        let is_copy = self.usage.core.copies_alone
+            && !self.is_scaled()
+            && self.kind != CallKind::AllToAllUneven;
+        self.is_transfer() || (has_elements && !is_copy)
     }
 
     /// # Safety
@@ -39,6 +78,10 @@ impl Operation<'_> {
         // SAFETY: the caller's promise; every piece lies within the leased buffers.
         unsafe {
             match self.op {
+                _ if !self.needs_nccl() => self.for_each_piece(|piece| self.copy(piece)),
+                Some(Op::PreMulSum(scalar)) if self.usage.core.copies_alone => {
+                    self.beside_a_task(comm, || self.issue_scaled(comm, scalar.bits))
+                }
                 Some(Op::PreMulSum(scalar)) => self.issue_scaled(comm, scalar.bits),
                 _ => self.for_each_piece(|piece| self.issue_piece(comm, piece, self.built_in_op())),
             }
@@ -52,6 +95,51 @@ impl Operation<'_> {
     pub unsafe fn issue_one_call(&self, comm: ncclComm_t) -> Result<(), Refusal> {
         // SAFETY: the caller's promise.
         unsafe { self.issue_piece(comm, self.whole(), self.built_in_op()) }
+    }
+
+    /// Does what NCCL does for a collective that is empty or has one rank.
+    ///
+    /// # Safety
+    ///
+    /// As for `issue_piece`.
+    unsafe fn copy(&self, piece: Piece) -> Result<(), Refusal> {
+        if piece.count == 0 || piece.send == piece.recv {
+            return Ok(());
+        }
+        let (bytes, stream) = (piece.count * self.dtype.size(), self.usage.stream);
+        // SAFETY: the caller's promise; with one rank, both ends have `count` elements.
+        unsafe { memcpy_dtod_async(piece.recv, piece.send, bytes, stream.cu_stream()) }
+            .map_err(|_| Refusal("cuMemcpyDtoDAsync", ncclResult_t::ncclUnhandledCudaError))
+    }
+
+    /// Groups `calls`, of which NCCL makes no task, with an empty send to this rank, which is one.
+    ///
+    /// # Safety
+    ///
+    /// As for `issue`.
+    #[cold]
+    unsafe fn beside_a_task(
+        &self,
+        comm: ncclComm_t,
+        calls: impl FnOnce() -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        // NCCL would drop a send whose ends have one address.
+        let empty = |kind| Piece {
+            kind,
+            send: self.send.address,
+            recv: self.send.address + self.dtype.size() as u64,
+            count: 0,
+            peer: self.usage.core.rank,
+        };
+        in_group(self.usage.core.handle.nccl, || {
+            calls()?;
+            [CallKind::Send, CallKind::Recv]
+                .into_iter()
+                .try_for_each(|kind| {
+                    // SAFETY: the caller's promise; an empty piece touches no memory.
+                    unsafe { self.issue_piece(comm, empty(kind), ncclRedOp_t::ncclSum) }
+                })
+        })
     }
 
     #[inline(always)]

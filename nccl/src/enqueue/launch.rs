@@ -4,9 +4,10 @@ use std::panic::Location;
 
 use cudarc::driver::DriverError;
 use nccl_host::{Call, CallKind, Memory};
-use nccl_sys::{Library, ncclSimInfo_t};
+use nccl_sys::ncclSimInfo_t;
 use smallvec::SmallVec;
 
+use super::issue::{in_group, in_group_until};
 use super::operation::Operation;
 use super::together::{check_together, needs_checking};
 use crate::comm::{Core, Inside};
@@ -53,7 +54,7 @@ pub(super) fn simulate(operations: &[Operation<'_>]) -> Result<f32> {
         let end = || unsafe { call!(nccl, ncclGroupSimulateEnd(&mut info)) };
         conclude(
             entered,
-            in_group(nccl, || issue_all(operations, entered), end),
+            in_group_until(nccl, || issue_all(operations, entered), end),
         )
     })?;
     Ok(info.estimatedTime.max(0.0))
@@ -137,14 +138,11 @@ fn launch(operations: &[Operation<'_>], entered: &mut Entered<'_, '_>) -> Result
     let issued = if operations.len() == 1 && !first.is_composite() {
         // SAFETY: the comm was found healthy under its lock, and `Usage` or `enter_all` bound its context.
         unsafe { first.issue(entered[0].1.raw()) }
-    } else {
+    } else if operations.iter().any(Operation::needs_nccl) {
         let nccl = first.usage.core.handle.nccl;
-        // SAFETY: it takes no arguments, and the leases outlive it.
-        in_group(
-            nccl,
-            || issue_all(operations, entered),
-            || unsafe { call!(nccl, ncclGroupEnd()) },
-        )
+        in_group(nccl, || issue_all(operations, entered))
+    } else {
+        issue_all(operations, entered)
     };
     for operation in operations {
         let (core, inside) = &mut entered[position(entered, operation)];
@@ -188,16 +186,6 @@ fn shield(operation: &Operation<'_>) -> Result<()> {
         unsafe { cudarc::driver::result::memset_d8_async(zero.address, 0, 1, stream.cu_stream()) }?;
     }
     Ok(())
-}
-
-fn in_group(
-    nccl: &Library,
-    calls: impl FnOnce() -> Result<(), Refusal>,
-    end: impl FnOnce() -> Result<(), Refusal>,
-) -> Result<(), Refusal> {
-    // SAFETY: it takes no arguments, and `end` closes the group on every path.
-    unsafe { call!(nccl, ncclGroupStart()) }?;
-    calls().and(end())
 }
 
 fn issue_all(operations: &[Operation<'_>], entered: &Entered<'_, '_>) -> Result<(), Refusal> {

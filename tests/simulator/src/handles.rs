@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 static LIVE: Mutex<BTreeMap<&str, usize>> = Mutex::new(BTreeMap::new());
-const KINDS: [&str; 9] = [
+const KINDS: [&str; 10] = [
     "allocation",
     "stream",
     "event",
@@ -18,6 +18,7 @@ const KINDS: [&str; 9] = [
     "registration",
     "window",
     "devcomm",
+    "empty group",
 ];
 
 /// Counts as one live object of its kind until it is dropped.

@@ -5,6 +5,7 @@ use super::launch::Launch;
 use super::{Error, Status};
 use crate::cuda::context;
 use crate::ffi::Out;
+use crate::handles::Live;
 use crate::wait::{Flag, Task, all, block_on};
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
@@ -109,6 +110,8 @@ impl Group {
     fn run(mut self, estimate: Option<&mut f32>) -> Status {
         self.error.map_or(Ok(()), Err)?;
         if self.jobs.is_empty() && self.launches.is_empty() {
+            // NCCL 2.28 never frees its record of such a group.
+            std::mem::forget(Live::new("empty group"));
             return Ok(());
         }
         let launches = std::mem::take(&mut self.launches);

@@ -13,6 +13,8 @@ use crate::checked_sum;
 pub enum Work {
     /// All-reduces back to back, with uneven pauses where there are peers
     Collectives,
+    /// Calls that NCCL has little or nothing to do for: empty ones, groups of them, scaled sums
+    Trifles,
     /// One forward, one backward, on registered buffers
     Pipeline,
     /// Making and dropping windows and devcomms
@@ -76,6 +78,21 @@ fn collectives(comm: &Comm, rounds: usize) -> Result<()> {
     }
     ensure!(
         comm.download(&recv)? == [comm.size() as u32; 256],
+        "WRONG RESULT"
+    );
+    Ok(())
+}
+
+fn trifles(comm: &Comm, rounds: usize) -> Result<()> {
+    let (send, mut recv) = (comm.upload(&[1_u32; 256])?, comm.alloc::<u32>(256)?);
+    let (mut empty, zeros) = (comm.alloc::<u32>(0)?, vec![0; comm.size()]);
+    for _ in 0..rounds {
+        comm.all_reduce_in_place(&mut empty, Op::Sum)?;
+        nccl::group(|g| g.on(comm).all_gather_uneven_in_place(&mut empty, &zeros))?;
+        comm.all_reduce(&send, &mut recv, Op::pre_mul_sum(3_u32))?;
+    }
+    ensure!(
+        comm.download(&recv)? == [3 * comm.size() as u32; 256],
         "WRONG RESULT"
     );
     Ok(())
@@ -195,6 +212,7 @@ pub fn run(work: Work, rounds: usize) -> Result<()> {
     let comm = Comm::from_env()?;
     let work = match work {
         Work::Collectives => collectives,
+        Work::Trifles => trifles,
         Work::Pipeline => pipeline,
         Work::Churn => churn,
         Work::Idle => return idle(&comm, rounds),

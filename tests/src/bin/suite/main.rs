@@ -111,6 +111,7 @@ fn main() -> Result<()> {
             c"registration",
             c"window",
             c"devcomm",
+            c"empty group",
             c"stream",
             c"event",
         ] {
