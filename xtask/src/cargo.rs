@@ -21,10 +21,16 @@ pub fn root() -> &'static Path {
         .expect("xtask is in the checkout")
 }
 
-/// Cargo with these arguments, in the checkout.
-pub fn command(args: &[&str]) -> Command {
+/// Cargo with these arguments, in the checkout, for programs that will run on another host.
+pub fn portable_command(args: &[&str]) -> Command {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args(args).current_dir(root());
+    cargo
+}
+
+/// Cargo with these arguments, in the checkout. Kernels are compiled for this machine only.
+pub fn command(args: &[&str]) -> Command {
+    let mut cargo = portable_command(args);
     if std::env::var(KERNEL_ARCHS)
         .unwrap_or_default()
         .trim()
