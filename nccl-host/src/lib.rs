@@ -37,6 +37,7 @@ mod wire;
 pub use call::{Call, CallKind, Memory, Place};
 pub use channel::Channel;
 pub use error::Error;
+pub use exit::leave_all;
 pub use failure::{Cause, Failure, RankCall};
 pub use options::Options;
 pub use placement::{Launcher, Placement};

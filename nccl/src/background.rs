@@ -1,7 +1,8 @@
 //! Threads that go into NCCL or the driver on a caller's behalf.
 //!
 //! CUDA tears itself down when the process exits, and crashes a thread that is still inside it. So
-//! exit waits, within bounds, for the work begun here, and no more is begun after that.
+//! exit waits, within bounds, for the work begun here, and no more is begun after that. If some
+//! outlasts its bound, the process ends there, with its own status and without that teardown.
 
 use std::sync::Once;
 use std::sync::mpsc::{self, Receiver};
@@ -55,24 +56,53 @@ impl Drop for Busy {
 
 /// Call once NCCL has used CUDA: handlers run in reverse, and this one must run before CUDA's.
 pub(crate) fn guard_exit() {
-    extern "C" fn wait_for_work() {
-        let start = Instant::now();
-        let mut running = RUNNING.lock();
-        running.exiting = true;
-        while let Some(left) = running
-            .patience
-            .iter()
-            .max()
-            .and_then(|most| most.checked_sub(start.elapsed()))
-        {
-            FINISHED.wait_for(&mut running, left);
+    static REGISTER: Once = Once::new();
+    REGISTER.call_once(register_exit_handler);
+}
+
+#[cfg(target_os = "linux")]
+fn register_exit_handler() {
+    use std::ffi::{c_int, c_void};
+
+    unsafe extern "C" {
+        /// glibc's `atexit` for handlers that need the exit status.
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn handler(status: c_int, _: *mut c_void) {
+        if !work_ends_in_time() {
+            nccl_host::leave_all();
+            // SAFETY: null stands for all of C's streams, and `_exit` takes no pointers.
+            unsafe {
+                libc::fflush(std::ptr::null_mut());
+                libc::_exit(status)
+            }
         }
     }
-    static REGISTER: Once = Once::new();
     // SAFETY: the handler touches only statics, and does not unwind.
-    REGISTER.call_once(|| unsafe {
-        libc::atexit(wait_for_work);
-    });
+    unsafe { on_exit(handler, std::ptr::null_mut()) };
+}
+
+/// Windows ends a process's other threads before it unloads CUDA.
+#[cfg(not(target_os = "linux"))]
+fn register_exit_handler() {
+    extern "C" fn handler() {
+        work_ends_in_time();
+    }
+    // SAFETY: the handler touches only statics, and does not unwind.
+    unsafe { libc::atexit(handler) };
+}
+
+fn work_ends_in_time() -> bool {
+    let start = Instant::now();
+    let mut running = RUNNING.lock();
+    running.exiting = true;
+    while let Some(most) = running.patience.iter().max() {
+        let Some(left) = most.checked_sub(start.elapsed()) else {
+            return false;
+        };
+        FINISHED.wait_for(&mut running, left);
+    }
+    true
 }
 
 /// Runs `work` on a new thread. The receiver is cut off, and `work` leaked, if that cannot be done.
@@ -106,6 +136,36 @@ pub(crate) fn start_thread(
         Err(error) => {
             crate::log::warn(format_args!("cannot start the thread `{name}`: {error}"));
             None
+        }
+    }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exit_skips_the_teardown_while_work_outlasts_its_patience() {
+        const WORK_MILLISECONDS: &str = "NCCL_RS_TEST_WORK";
+        const TORN_DOWN: i32 = 9;
+        extern "C" fn teardown() {
+            // SAFETY: it takes no pointers.
+            unsafe { libc::_exit(TORN_DOWN) }
+        }
+        if let Ok(work) = std::env::var(WORK_MILLISECONDS) {
+            // SAFETY: the handler does not unwind.
+            unsafe { libc::atexit(teardown) };
+            guard_exit();
+            let work = Duration::from_millis(work.parse().unwrap());
+            spawn("work", Duration::from_secs(2), move || {
+                std::thread::sleep(work)
+            });
+            std::process::exit(7);
+        }
+        for (work, status) in [("10", TORN_DOWN), ("60000", 7)] {
+            let mut child = std::process::Command::new(std::env::current_exe().unwrap());
+            child.arg("exit_skips").env(WORK_MILLISECONDS, work);
+            assert_eq!(child.output().unwrap().status.code(), Some(status));
         }
     }
 }

@@ -158,6 +158,7 @@ fn a_rank_hears_of_a_death_wherever_it_is() {
     ] {
         let (job, _traces) = run(&mut faults(2, scenario));
         assert_reported(&job, "named", &[0], &["rank 1 ", "died"]);
+        assert_eq!(job.code, Some(0), "{job}");
     }
 }
 
