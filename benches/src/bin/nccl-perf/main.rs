@@ -1,0 +1,23 @@
+//! Times and checks NCCL's collectives through this crate, and compares that with raw NCCL.
+
+mod args;
+mod case;
+mod compare;
+mod model;
+mod parity;
+mod rank;
+mod raw;
+mod sweep;
+mod threads;
+
+use clap::Parser;
+
+use args::{Args, Subcommand};
+
+fn main() -> anyhow::Result<()> {
+    let args = Args::parse();
+    match args.subcommand {
+        Some(Subcommand::Compare(compare)) => compare::run(&compare),
+        None => sweep::run(&args.sweep),
+    }
+}
