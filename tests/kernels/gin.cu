@@ -105,3 +105,15 @@ __global__ __launch_bounds__(1024) void flood(DevComm comm, Span<const uint32_t>
   }
   gin.flush(Block());
 }
+
+// Rank 0 loses its data to a mistake and goes on to signal, or to a barrier, all the same.
+__global__ void careless(DevComm comm, bool by_signal, Span<uint32_t> data) {
+  Gin gin(comm);
+  if (comm.rank() == 0) data[data.size()] = 1;
+  if (by_signal) {
+    gin.signal(Block(), next(comm), SignalInc{0}) && gin.wait_signal(Block(), 0, 1);
+    gin.flush(Block());
+  } else {
+    LsaBarrier(Block(), comm).sync();
+  }
+}

@@ -109,7 +109,11 @@ fn lsa_moves_the_right_data() {
 #[test]
 fn lsa_waits_end() {
     if has_lsa() {
-        succeeds(on_threads(4, CASES).args(["a_rank_skips_a_barrier", "an_abort_ends_a_wait"]));
+        succeeds(on_threads(4, CASES).args([
+            "a_rank_skips_a_barrier",
+            "no_barrier_passes_after_a_mistake",
+            "an_abort_ends_a_wait",
+        ]));
     }
 }
 

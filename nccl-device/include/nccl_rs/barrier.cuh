@@ -83,13 +83,14 @@ class LsaBarrier {
     if (NCCL_RS_UNLIKELY(!usable_)) return;
     if (state_.multimem) {
 #if __CUDA_ARCH__ >= 900
-      if (state_.coop.thread_rank() != 0) return;
+      if (state_.coop.thread_rank() != 0 || !may_signal()) return;
       cuda::atomic_thread_fence(order);
       asm volatile("multimem.red.relaxed.sys.add.u32 [%0], 1;" ::"l"(state_.mcInbox(true)) : "memory");
 #endif
       return;
     }
     for_my_peers([&](int peer) {
+      if (NCCL_RS_UNLIKELY(!may_signal())) return false;
       cuda::atomic_ref<uint32_t>(*inbox(peer, state_.team.rank)).store(state_.epoch + 1, order);
       return true;
     });
@@ -127,6 +128,8 @@ class LsaBarrier {
                                                     {detail::Fault::NoMultimem})) {
     if (usable_) state_.epoch = *saved_epoch();
   }
+
+  __device__ __forceinline__ bool may_signal() const { return comm_.extras.patience.reporter.may_signal(); }
 
   __device__ __forceinline__ uint32_t* saved_epoch() const {
     auto* epochs = static_cast<uint32_t*>(ncclGetResourceBufferLocalPointer(comm_.nccl, state_.handle.bufHandle));

@@ -68,7 +68,7 @@ class DevComm {
 };
 
 // The `nccl` crate asserts the same sizes.
-static_assert(sizeof(detail::Extras) == 48 && sizeof(Slice<char>) == 32 && sizeof(Span<char>) == 72 &&
+static_assert(sizeof(detail::Extras) == 56 && sizeof(Slice<char>) == 40 && sizeof(Span<char>) == 80 &&
               sizeof(detail::Status) == 96);
 
 }  // namespace nccl_rs

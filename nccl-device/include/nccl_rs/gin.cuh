@@ -132,6 +132,8 @@ class Gin {
     return comm_.extras.patience.reporter.check(holds, report);
   }
 
+  __device__ __forceinline__ bool may_signal() const { return comm_.extras.patience.reporter.may_signal(); }
+
   __device__ __forceinline__ bool on() const { return check(comm_.has_gin(), {detail::Fault::NoGin}); }
 
   // Reserving a signal or a counter turns GIN on.
@@ -160,12 +162,13 @@ class Gin {
   __device__ __forceinline__ bool admits(int peer, Span<T> to, size_t count, Remote remote) const {
     static_assert(!cuda::std::is_same_v<Remote, CounterInc>, "a counter comes after the signal or NoAction{}");
     return to.data() && reaches(peer) && valid(remote) &&
-           check(count <= to.size(), {detail::Fault::PutBounds, 0, peer, count, to.size()});
+           check(count <= to.size(), {detail::Fault::PutBounds, 0, peer, count, to.size()}) &&
+           (cuda::std::is_same_v<Remote, NoAction> || may_signal());
   }
 
   template <typename Remote>
   __device__ __forceinline__ bool notify(int peer, Remote remote) const {
-    return reaches(peer) && backend().put(peer, {}, NoAction(), remote, NoAction());
+    return reaches(peer) && may_signal() && backend().put(peer, {}, NoAction(), remote, NoAction());
   }
 
   template <int Bits>

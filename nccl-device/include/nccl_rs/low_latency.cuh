@@ -10,6 +10,11 @@ template <typename Group, typename T>
 __device__ __forceinline__ bool receive(DevComm const& comm, ncclLLA2ASession<Group>& session, int slot, T* out) {
   // Each 16-byte line holds two words of data, each followed by the epoch that it belongs to.
   constexpr int kLines = (sizeof(T) + 7) / 8;
+  auto fits = [&](uint64_t wanted, uint64_t found) {
+    return comm.extras.patience.reporter.check(wanted <= found, {detail::Fault::SpanBounds, 0, 0, wanted, found});
+  };
+  uint64_t pitch = uint32_t(session.pitch);
+  if (!fits(uint32_t(slot) + uint64_t(1), pitch) || !fits(kLines * pitch, session.handle.nSlots)) return false;
   uint4* lines = static_cast<uint4*>(ncclGetResourceBufferLocalPointer(comm.nccl, session.handle.bufHandle)) +
                  session.slotsOffset + slot;
   uint32_t words[2 * kLines];

@@ -52,10 +52,16 @@ struct Reporter {
   Status* status;
   // Below 65536.
   uint64_t kernel;
+  // Set with any report. It lies in GPU memory, so that it is cheap to read.
+  uint32_t* failed;
+
+  // After a failure nothing may tell a peer that this rank's data is there.
+  __device__ __forceinline__ bool may_signal() const { return *static_cast<volatile uint32_t*>(failed) == 0; }
 
   // Hands the report to the host unless an earlier one is there. Always false.
   __device__ __forceinline__ bool fail(Report report, uint64_t waited_ns = 0) const {
     volatile Status* out = status;
+    *failed = 1;
     if (atomicCAS(&status->claimed, 0, 1) == 0) {
       out->kernel = uint32_t(kernel);
       out->block = block_index();
@@ -75,11 +81,12 @@ struct Reporter {
     return NCCL_RS_UNLIKELY(!holds) ? fail(report) : true;
   }
 
-  // A `check` for inner loops: one plain store, which leaves the compiler free to unroll, to overlap
+  // A `check` for inner loops: plain stores, which leave the compiler free to unroll, to overlap
   // loads and to drop a check that it can prove. It names no thread, and a later note replaces it.
   __device__ __forceinline__ bool note(bool holds, ulonglong2 Status::*slot, Fault fault, uint64_t wanted,
                                        uint64_t found) const {
     if (!holds) status->*slot = {wanted, found << 24 | kernel << 8 | uint64_t(fault)};
+    if (!holds) *failed = 1;
     return holds;
   }
 

@@ -20,6 +20,8 @@ pub struct Needs {
     pub residency: bool,
     /// It uses `ncclBarrierSession`, which some releases provide for only with GIN.
     pub bare_world_barriers: bool,
+    /// It uses a group that numbers its threads by `threadIdx.x` alone.
+    pub flat_blocks: bool,
 }
 
 pub(super) fn of(cubin: &Cubin, functions: &HashMap<&str, Entry>, kernel: &str) -> Result<Needs> {
@@ -62,6 +64,7 @@ impl Needs {
     fn note(&mut self, function: Entry) -> bool {
         let symbol = &function.attributes.symbol;
         let ours = symbol.contains("7nccl_rs");
+        self.flat_blocks |= symbol.contains("ncclCoopCta") || symbol.contains("ncclCoopWarpSpan");
         match function.base_name() {
             "nccl_rs_lsa_barrier_per_block" => self.lsa_barriers = true,
             "nccl_rs_rail_barrier_per_block" => self.rail_barriers = true,

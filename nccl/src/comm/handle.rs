@@ -20,7 +20,7 @@ use crate::poller::Backoff;
 use crate::symmetric::Registry;
 
 /// The lock of comms that share NCCL's resources, and with them its abort flag.
-pub(super) type Shared = Arc<ReentrantMutex<()>>;
+pub(crate) type Shared = Arc<ReentrantMutex<()>>;
 /// Where NCCL writes a new comm, possibly after the caller has stopped waiting for it.
 pub(super) type Slot = Arc<AtomicPtr<ncclComm>>;
 
@@ -70,7 +70,7 @@ pub(crate) struct Handle {
     pub symmetric: Registry,
     pub(super) registrations: Registrations,
     pub(super) slot: Slot,
-    pub(super) shared: Option<Shared>,
+    pub shared: Option<Shared>,
     pub(super) context: Arc<CudaContext>,
     pub(super) rank: usize,
     /// This kind unlocks with a plain store. An atomic exchange straight after a launch would wait

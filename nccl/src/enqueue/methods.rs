@@ -49,7 +49,8 @@ macro_rules! collectives {
 
         /// Copies the root's `send` into every rank's `recv`.
         ///
-        /// Only the root's `send` is used: the others may pass an empty one, unless the buffers are registered.
+        /// Only the root's `send` is used: the others may pass an empty one, unless the buffers are
+        /// registered or in a window.
         #[inline]
         #[track_caller]
         #[doc(alias = "ncclBroadcast")]
@@ -79,7 +80,8 @@ macro_rules! collectives {
 
         /// Combines all ranks' `send` element by element, into the root's `recv`.
         ///
-        /// Only the root's `recv` is used: the others may pass an empty one, unless the buffers are registered.
+        /// Only the root's `recv` is used: the others may pass an empty one, unless the buffers are
+        /// registered or in a window.
         #[inline]
         #[track_caller]
         #[doc(alias = "ncclReduce")]
@@ -179,7 +181,8 @@ macro_rules! collectives {
 
         /// Joins all ranks' `send`, in rank order, in the root's `recv`, which is `size` times as long.
         ///
-        /// Only the root's `recv` is used: the others may pass an empty one, unless the buffers are registered.
+        /// Only the root's `recv` is used: the others may pass an empty one, unless the buffers are
+        /// registered or in a window.
         #[inline]
         #[track_caller]
         #[doc(alias = "ncclGather")]
@@ -208,7 +211,8 @@ macro_rules! collectives {
 
         /// Gives each rank its part of the root's `send`, which is `size` times as long as `recv`.
         ///
-        /// Only the root's `send` is used: the others may pass an empty one, unless the buffers are registered.
+        /// Only the root's `send` is used: the others may pass an empty one, unless the buffers are
+        /// registered or in a window.
         #[inline]
         #[track_caller]
         #[doc(alias = "ncclScatter")]

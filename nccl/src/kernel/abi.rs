@@ -6,6 +6,7 @@
 pub(super) struct Reporter {
     pub status: u64,
     pub kernel: u64,
+    pub failed: u64,
 }
 
 /// `detail::Extras`, which `ncclDevComm` follows in a `DevComm`.
@@ -45,8 +46,8 @@ pub(super) struct RawSpan {
 
 // The headers assert the same sizes.
 const _: () = {
-    assert!(size_of::<RawExtras>() == 48);
-    assert!(size_of::<RawSlice>() == 32);
-    assert!(size_of::<RawSpan>() == 72);
+    assert!(size_of::<RawExtras>() == 56);
+    assert!(size_of::<RawSlice>() == 40);
+    assert!(size_of::<RawSpan>() == 80);
     assert!(size_of::<super::status::Status>() == 96);
 };

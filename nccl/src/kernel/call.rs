@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// The most that any built-in type of CUDA's asks for.
-const MOST_ALIGNMENT: usize = 16;
+const MOST_ALIGNMENT: usize = 32;
 
 /// Room for a kernel's parameters.
 pub struct Scratch<const WORDS: usize>([MaybeUninit<u128>; WORDS]);

@@ -70,6 +70,7 @@ impl Kernel {
             reporter: Reporter {
                 status: parts.status.device_address,
                 kernel: status::kernel_number(name).into(),
+                failed: parts.status.failed_address,
             },
             timeout_ns: (timeout - HEAD_START.min(timeout / 4))
                 .as_nanos()
@@ -141,6 +142,7 @@ impl Kernel {
         let checked = self.checked.load(Relaxed);
         if shape(grid) == Some((checked >> 32) as u32)
             && (1..=checked as u32).contains(&grid.blocks())
+            && grid.has_flat_blocks()
         {
             return Ok(());
         }
@@ -155,6 +157,12 @@ impl Kernel {
             return Err(self.refuse(format!(
                 "a grid must have from 1 to {} blocks, but has {blocks}",
                 i32::MAX
+            )));
+        }
+        if needs.flat_blocks && !grid.has_flat_blocks() {
+            return Err(self.refuse(format!(
+                "NCCL's groups of threads need blocks of one dimension, but a block is {:?}",
+                grid.config.block_dim
             )));
         }
         let limits = [

@@ -51,6 +51,11 @@ impl Grid<'_> {
     pub(super) fn threads(&self) -> u32 {
         volume(self.config.block_dim)
     }
+
+    #[inline]
+    pub(super) fn has_flat_blocks(&self) -> bool {
+        matches!(self.config.block_dim, (_, 1, 1))
+    }
 }
 
 #[inline]

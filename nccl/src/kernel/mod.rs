@@ -39,10 +39,11 @@ pub mod rt {
 ///
 /// # Safety
 ///
-/// The `unsafe` vouches for the CUDA C++. Each kernel must be sound for every scalar, grid and
-/// length, whatever the other ranks pass and launch; must not write through what it declares `const`;
-/// and must flush its puts before it exits. A kernel that takes memory with no length cannot promise
-/// that, so its `launch` is `unsafe`. Name any other such kernel in `Build::unsafe_launch`.
+/// The `unsafe` vouches for the CUDA C++. Each kernel must be sound for every scalar, grid, devcomm
+/// and length, whatever its memory holds and whatever the other ranks pass and launch; must not write
+/// through what it declares `const`; and must flush its puts before it exits. A kernel that takes memory with
+/// no length cannot promise that, so its `launch` is `unsafe`. Name any other such kernel in
+/// `Build::unsafe_launch`.
 #[macro_export]
 macro_rules! include_kernels {
     ($(#[$attribute:meta])* $visibility:vis unsafe mod $name:ident $(;)?) => {

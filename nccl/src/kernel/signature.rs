@@ -61,4 +61,6 @@ pub struct Needs {
     pub residency: bool,
     /// The barriers of `ncclBarrierSession`, which NCCL 2.32 has only with GIN.
     pub bare_world_barriers: bool,
+    /// Blocks of one dimension, since NCCL's groups number threads by `threadIdx.x` alone.
+    pub flat_blocks: bool,
 }

@@ -15,6 +15,8 @@ use crate::{Comm, Error, Result, environment};
 
 const NO_GIN: &str = "NCCL has no network with GIN, which takes InfiniBand or RoCE, or a GIN plugin; \
     `nccl run` provides one to ranks that share a GPU on NCCL 2.28";
+const SHARED_GIN: &str = "comms that share resources (`split_share`, `shrink_share`) cannot use GIN: \
+    NCCL gives them one set of connections, and frees it with the first of them";
 const NO_MULTIMEM: &str =
     "multimem takes at least two GPUs with NVLink SHARP, and NCCL_NVLS_ENABLE not 0";
 
@@ -89,6 +91,10 @@ impl<'a> Step<'a> {
                 Support::Missing(unknown.to_string())
             })),
         };
+        let mine = mine.map(|[lsa, multimem, gin]| match core.handle.shared {
+            Some(_) => [lsa, multimem, Support::Missing(SHARED_GIN.to_owned())],
+            None => [lsa, multimem, gin],
+        });
         let all = core.collecting(gather(&core.channel, self.call, &self.agree(mine)?))?;
         let [lsa, multimem, gin] = std::array::from_fn(|feature| {
             // Without the first feature there is no other.

@@ -107,10 +107,11 @@ impl Step<'_> {
 
     /// That release takes its GIN limits from the environment, and ignores or fails on more.
     fn fits_2_28(&self, order: &Order) -> Result<()> {
-        let limit = |name: &str, default: u64| {
+        // The variables can only lower the limits: the proxy cuts numbers of signals to 16 bits.
+        let limit = |name: &str, most: u64| {
             environment::get(name)
                 .and_then(|text| text.parse().ok())
-                .unwrap_or(default)
+                .map_or(most, |set| most.min(set))
         };
         let objects = self.registry().objects.lock();
         let is_spare = objects.spare.iter().any(|(spare, _)| spare == order);
@@ -158,7 +159,7 @@ impl Step<'_> {
         let known = &self.registry().status;
         let block = match known.get() {
             Some(block) => block.clone(),
-            None => StatusBlock::new(self.comm.context())?,
+            None => StatusBlock::new(self.comm.stream_ref())?,
         };
         Ok(known.get_or_init(|| block).clone())
     }

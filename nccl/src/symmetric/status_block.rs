@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, result, sys};
+use cudarc::driver::{CudaContext, CudaStream, result, sys};
 use parking_lot::Mutex;
 
 use crate::kernel::status::Status;
@@ -15,12 +15,16 @@ static SPARE: Mutex<Vec<StatusBlock>> = Mutex::new(Vec::new());
 pub(crate) struct StatusBlock {
     pub host: &'static Status,
     pub device_address: u64,
+    /// A word of GPU memory that kernels set with any report, and read before they signal a peer.
+    pub failed_address: u64,
     /// The memory lasts as long as this does.
     context: Arc<CudaContext>,
 }
 
 impl StatusBlock {
-    pub(super) fn new(context: &Arc<CudaContext>) -> Result<Self> {
+    /// It is ready for work that is ordered after `stream`.
+    pub(super) fn new(stream: &CudaStream) -> Result<Self> {
+        let context = stream.context();
         let mut spare = SPARE.lock();
         if let Some(at) = spare
             .iter()
@@ -37,10 +41,17 @@ impl StatusBlock {
             memory.cast::<Status>().write(Status::default());
             &*memory.cast::<Status>()
         };
+        // SAFETY: the memset covers just this allocation, which is never freed.
+        let failed_address = unsafe {
+            let word = result::malloc_sync(size_of::<u32>())?;
+            result::memset_d8_async(word, 0, size_of::<u32>(), stream.cu_stream())?;
+            word
+        };
         std::mem::forget(context.clone());
         Ok(Self {
             host,
             device_address,
+            failed_address,
             context: context.clone(),
         })
     }

@@ -13,13 +13,15 @@ use crate::{Case, fails_with, named};
 pub const CASES: &[Case] = named![
     a_signal_never_comes,
     a_put_goes_past_the_end,
-    other_mistakes_are_named
+    other_mistakes_are_named,
+    no_signal_follows_a_mistake
 ];
 
 /// These need a job of their own.
 pub const BY_NAME_ONLY: &[Case] = named![
     a_peer_is_killed_during_a_kernel,
     a_rank_skips_a_barrier,
+    no_barrier_passes_after_a_mistake,
     an_abort_ends_a_wait
 ];
 
@@ -102,6 +104,30 @@ fn other_mistakes_are_named(comm: &Comm) -> Result<()> {
         LONG,
         "of block 0 in kernel `blunder` called fail(42)",
     )
+}
+
+/// Rank 1 waits for rank 0, whose kernel has failed, and so must not be told of success.
+fn careless(healthy: &Comm, requirements: Requirements, by_signal: bool) -> Result<()> {
+    let comm = unrelated(healthy, LONG)?;
+    let mut window = comm.window::<u32>(16)?;
+    let kernel = gin::Careless::load(&comm.dev_comm(requirements)?)?;
+    healthy.exchange(&[])?;
+    let launched = kernel.launch((1, 32), by_signal, &mut window);
+    if comm.rank() == 1 {
+        fails_with(launched.and_then(|()| comm.wait()), "kernel `careless`");
+    }
+    // Until now only its watchdog could have spread rank 0's failure.
+    healthy.exchange(&[])?;
+    eventually("all ranks know", || comm.check().is_err());
+    Ok(())
+}
+
+fn no_signal_follows_a_mistake(comm: &Comm) -> Result<()> {
+    careless(comm, Requirements::new().barriers(1).gin_signals(1), true)
+}
+
+fn no_barrier_passes_after_a_mistake(comm: &Comm) -> Result<()> {
+    careless(comm, Requirements::new().lsa_barriers(1), false)
 }
 
 /// Once a failure has been returned, the comm's kernels end long before their deadline.

@@ -62,6 +62,12 @@ fn grids_must_fit_the_barriers_and_the_gpu(comm: &Comm) -> Result<()> {
         &format!("resident at once is {resident}"),
     );
     fails_with(meet.launch((0, 32), false), "but has 0");
+    let square = nccl::cudarc::driver::LaunchConfig {
+        grid_dim: (1, 1, 1),
+        block_dim: (32, 2, 1),
+        shared_mem_bytes: 0,
+    };
+    fails_with(meet.launch(square, false), "but a block is (32, 2, 1)");
     fails_with(
         meet.launch((1, 0), false),
         "from 1 to 1024 threads, but has 0",

@@ -80,14 +80,14 @@ fn parameters_are_laid_out_as_nvcc_has_them(comm: &Comm) -> Result<()> {
 
     // SAFETY: these are the offsets in `nccl_rs::DevComm` and `nccl_rs::Span`.
     on_launch(move |parameters| unsafe {
-        let raw: ncclDevComm = parameters.read(0, 48);
+        let raw: ncclDevComm = parameters.read(0, 56);
         assert_eq!(
-            (raw.rank, raw.nRanks, parameters.read::<u32>(0, 24)),
+            (raw.rank, raw.nRanks, parameters.read::<u32>(0, 32)),
             (rank, size, 3)
         );
         assert_eq!(parameters.read::<u32>(1, 0), 2);
         assert_eq!(parameters.read::<[u64; 2]>(2, 0), [address + 12, 5]);
-        assert_eq!(parameters.read::<u64>(2, 40), 12);
+        assert_eq!(parameters.read::<u64>(2, 48), 12);
     });
     gin::Blunder::load(&dev)?.launch(
         (1, 32),

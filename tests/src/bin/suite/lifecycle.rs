@@ -82,6 +82,7 @@ fn a_split_can_share_resources(comm: &Comm) -> Result<()> {
     let child = twin(&parent)?;
     sums_rightly(&child)?;
     sums_rightly(&parent)?;
+    assert!(!child.capabilities()?.gin.is_available());
     comm.exchange(&[])?;
     child.abort();
     assert_eq!(
