@@ -1,6 +1,8 @@
 //! The first program under each launcher.
 
-use nccl_tests::jobs::{Finished, bounded, nccl_run, prints_the_sum, program};
+use std::hash::{BuildHasher, RandomState};
+
+use nccl_tests::jobs::{Finished, bounded, nccl_run, prints_the_sum, program, succeeds};
 
 #[cfg(feature = "mpi")]
 fn open_mpi(ranks: usize, name: &str) -> std::process::Command {
@@ -35,6 +37,39 @@ fn under_nccl_run_with_two_jobs_at_once() {
         for ranks in [4, 4, 3] {
             scope.spawn(move || prints_the_sum(&mut nccl_run(ranks, &[], "all_reduce"), ranks));
         }
+    });
+}
+
+#[test]
+fn under_two_nccl_run_commands_as_two_hosts() {
+    let secret = RandomState::new().hash_one(std::process::id()).to_string();
+    let host = |node: usize| {
+        let index = node.to_string();
+        let flags = [
+            "--nodes",
+            "2",
+            "--node-rank",
+            &index,
+            "--addr",
+            "127.0.0.1",
+            "--tag-output",
+        ];
+        let stdout = succeeds(
+            nccl_run(2, &flags, "all_reduce")
+                .env("NCCL_RS_SECRET", &secret)
+                .envs([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")])
+                // Both commands number their GPUs from 0, so on this one host all ranks must share.
+                .env("CUDA_VISIBLE_DEVICES", "0"),
+        );
+        for rank in [2 * node, 2 * node + 1] {
+            let (tag, sum) = (format!("[{rank}] "), format!("{rank} of 4: 6"));
+            let is_the_sum = |line: &str| line.starts_with(&tag) && line.ends_with(&sum);
+            assert!(stdout.lines().any(is_the_sum), "no `{sum}` in:\n{stdout}");
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| host(1));
+        host(0);
     });
 }
 

@@ -6,12 +6,15 @@
 
 mod environment;
 mod front;
+mod hosts;
 mod loopback;
 mod outcome;
 mod output;
 mod processes;
+mod roll_call;
 mod supervisor;
 
+use std::env;
 use std::ffi::OsString;
 use std::time::Duration;
 
@@ -21,8 +24,9 @@ pub use front::run;
 
 #[derive(clap::Args, Debug)]
 pub struct Args {
-    /// How many ranks to start, from 1 to 1024
+    /// How many ranks to start on this host, from 1 to 1024
     #[arg(short = 'n', long, value_name = "N", value_parser = nccl_cli::parse_ranks)]
+    #[arg(aliases = ["nproc-per-node", "nproc_per_node"])]
     ranks: usize,
     /// Start each line of output with the rank that wrote it
     #[arg(long)]
@@ -39,11 +43,22 @@ pub struct Args {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
+    #[command(flatten)]
+    hosts: hosts::Hosts,
+}
+
+/// A variable's value without the spaces around it, unless that leaves nothing.
+fn variable(name: &str) -> Option<String> {
+    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then_some(value)
+}
+
+fn seconds(text: &str) -> Option<f64> {
+    text.trim().trim_end_matches('s').trim_end().parse().ok()
 }
 
 fn parse_seconds(text: &str) -> Result<Duration> {
-    let seconds = text.trim().trim_end_matches('s').parse().ok();
-    let seconds = seconds.filter(|seconds| (0.0..=86_400.0).contains(seconds));
+    let seconds = seconds(text).filter(|seconds| (0.0..=86_400.0).contains(seconds));
     seconds
         .map(Duration::from_secs_f64)
         .context("expected seconds, from 0 to 86400")

@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, PipeReader, Read};
+use std::ops::ControlFlow;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{self, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use nccl_cli::note;
 use nix::sys::prctl;
 use nix::sys::signal::Signal::{self, *};
@@ -16,7 +17,9 @@ use nix::sys::signal::{SigSet, kill};
 use nix::unistd::{Pid, getpgid, getpgrp, getppid, setpgid};
 
 use super::environment::Environment;
+use super::hosts::Share;
 use super::outcome::{Outcome, shell_status};
+use super::roll_call::RollCall;
 use super::{Args, output, processes};
 
 /// How long a rank has between SIGTERM and SIGKILL.
@@ -66,7 +69,15 @@ pub fn run(args: &Args, front: PipeReader, mask: SigSet) -> Result<u8> {
         let sender = sender.clone();
         move || listen_to_front(front, &sender)
     });
-    let environment = Environment::new(args)?;
+    let share = match args.hosts.roll_call(args.ranks)? {
+        None => Share::whole_job(args.ranks)?,
+        Some(roll_call) => match await_other_hosts(roll_call, &events)? {
+            ControlFlow::Continue(share) => share,
+            ControlFlow::Break(signal) => return Ok(128 + signal as u8),
+        },
+    };
+    let mut ranks = share.ranks.clone();
+    let environment = Environment::new(args, share)?;
 
     let mut job = Job {
         args,
@@ -76,7 +87,7 @@ pub fn run(args: &Args, front: PipeReader, mask: SigSet) -> Result<u8> {
         phase: Phase::Running,
         outcome: Outcome::new(args.keep_going),
     };
-    match (0..args.ranks).try_for_each(|rank| job.start(rank, &environment, mask)) {
+    match ranks.try_for_each(|rank| job.start(rank, &environment, mask)) {
         Ok(()) => {
             // The ranks stay in the user's group, where the terminal works for them. We leave it,
             // to survive a SIGKILL of the whole group.
@@ -98,6 +109,25 @@ pub fn run(args: &Args, front: PipeReader, mask: SigSet) -> Result<u8> {
         let _ = copier.join();
     }
     Ok(job.outcome.finish())
+}
+
+/// Attends the roll call, unless a signal ends the job first.
+fn await_other_hosts(
+    roll_call: RollCall,
+    events: &Receiver<Event>,
+) -> Result<ControlFlow<Signal, Share>> {
+    let attending = thread::spawn(|| roll_call.attend());
+    while !attending.is_finished() {
+        if let Ok(Event::Signal { signal, .. }) = events.recv_timeout(TICK)
+            && !matches!(signal, SIGUSR1 | SIGUSR2)
+        {
+            return Ok(ControlFlow::Break(signal));
+        }
+    }
+    let share = attending
+        .join()
+        .map_err(|_| anyhow!("the roll call panicked"))?;
+    share.map(ControlFlow::Continue)
 }
 
 /// Ends the job itself when the front dies, since the main thread may be blocked on full output.
