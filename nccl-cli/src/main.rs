@@ -1,5 +1,6 @@
 //! The `nccl` command.
 
+mod doctor;
 mod run;
 mod trace;
 
@@ -18,12 +19,15 @@ enum Command {
     Fetch(fetch::Args),
     /// Say who was waited for, and where, from the flight records of a job that failed
     Trace(trace::Args),
+    /// Say whether a job could run on this host, and what to do if not
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Run(args) => run::run(&args),
         Command::Fetch(args) => fetch::run(&args).map(|()| 0),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Trace(args) => trace::run(&args).map(|()| 0),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

@@ -20,12 +20,17 @@
 #![forbid(unsafe_code)]
 
 mod build;
-mod cargo;
 mod error;
 mod generate;
-mod headers;
-mod nvcc;
 mod signature;
+
+// For `nccl doctor`, which reports what a build would find. They are no part of the API.
+#[doc(hidden)]
+pub mod cargo;
+#[doc(hidden)]
+pub mod headers;
+#[doc(hidden)]
+pub mod nvcc;
 
 pub use build::Build;
 pub use error::Error;

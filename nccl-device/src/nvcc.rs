@@ -9,7 +9,7 @@ use crate::{Error, Result, cargo};
 /// Turing, Ampere and Ada, Hopper, and the two families of Blackwell.
 const USUAL_ARCHS: [&str; 5] = ["75", "80", "90", "100", "120"];
 
-pub struct Nvcc(PathBuf);
+pub struct Nvcc(pub PathBuf);
 
 impl Nvcc {
     /// The compiler that is named, or the one that `nccl fetch` has got, or the system's.

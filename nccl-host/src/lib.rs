@@ -39,6 +39,8 @@ pub use channel::Channel;
 pub use error::Error;
 pub use exit::leave_all;
 pub use failure::{Cause, Failure, RankCall};
+#[doc(hidden)]
+pub use net::public_address;
 pub use options::Options;
 pub use placement::{Launcher, Placement};
 pub use recorder::{Mark, Recorder};

@@ -106,6 +106,11 @@ impl Network {
     }
 }
 
+/// The address that this process's environment picks for other hosts to reach it at.
+pub fn public_address() -> Result<IpAddr, Error> {
+    Network::new(&Vars::of_this_process())?.public_address(false)
+}
+
 pub(crate) fn listen_on_first_free(
     ip: IpAddr,
     ports: impl IntoIterator<Item = u16>,
