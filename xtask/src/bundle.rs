@@ -40,7 +40,8 @@ pub fn bundle(args: &Args) -> Result<()> {
         cargo::BENCHES,
     ];
     let programs = cargo::build(
-        cargo::portable_command(&release).args(packages.iter().flat_map(|name| ["--package", name])),
+        cargo::portable_command(&release)
+            .args(packages.iter().flat_map(|name| ["--package", name])),
     )?;
     let suite = cargo::build(cargo::portable_command(&release).args([
         "--package",
