@@ -7,14 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cudarc::driver::CudaContext;
+use nccl_host::Options;
 use nccl_sys::ncclConfig_t;
 use parking_lot::Mutex;
 
 use crate::{Error, Result, environment};
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
-/// Longer limits mean "never", and are cut to this so that adding them to a time cannot overflow.
-pub(crate) const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 /// NCCL's `MAXCHANNELS`.
 const MOST_CHANNELS: u32 = 64;
 
@@ -185,7 +183,7 @@ impl Config {
         let trace_dir = (self.trace_dir.clone())
             .or_else(|| environment::get("NCCL_RS_TRACE_DIR").map(PathBuf::from))
             .unwrap_or_else(|| std::env::temp_dir().join("nccl-trace"));
-        let options = nccl_host::Options {
+        let options = Options {
             name: self.name.as_deref().unwrap_or(default_name).to_owned(),
             timeout: resolve_timeout(call, self.timeout, environment::get("NCCL_RS_TIMEOUT"))?,
             trace_dir: Some(trace_dir),
@@ -215,7 +213,7 @@ impl Config {
 pub(crate) struct Settings {
     pub config: Config,
     pub raw: RawConfig,
-    pub options: nccl_host::Options,
+    pub options: Options,
 }
 
 #[derive(Clone, Copy)]
@@ -237,24 +235,15 @@ fn resolve_timeout(
     set: Option<Duration>,
     variable: Option<String>,
 ) -> Result<Duration> {
-    let timeout = match (set, variable) {
-        (Some(timeout), _) => timeout,
-        (None, None) => DEFAULT_TIMEOUT,
-        (None, Some(text)) => match text.trim_end_matches('s').trim_end().parse::<f64>() {
-            Ok(seconds) if seconds > 0.0 => {
-                Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
-            }
-            _ => {
-                let reason =
-                    format!("NCCL_RS_TIMEOUT must be a number of seconds above 0, but is {text:?}");
-                return Err(Error::invalid(call, reason));
-            }
-        },
+    let timeout = match set {
+        Some(timeout) => timeout,
+        None => Options::timeout_from(variable.as_deref())
+            .map_err(|reason| Error::invalid(call, reason))?,
     };
     if timeout.is_zero() {
         return Err(Error::invalid(call, "`timeout` must be above 0, but is 0"));
     }
-    Ok(timeout.min(FOREVER))
+    Ok(timeout.min(Options::FOREVER))
 }
 
 /// NCCL keeps a comm's name by pointer, even past `ncclCommDestroy`, so each distinct one is kept.
@@ -286,7 +275,7 @@ mod tests {
         assert_eq!(read("30").unwrap(), Duration::from_secs(30));
         assert_eq!(read("0.5").unwrap(), Duration::from_millis(500));
         assert_eq!(read("30 s").unwrap(), Duration::from_secs(30));
-        assert_eq!(read("inf").unwrap(), FOREVER);
+        assert_eq!(read("inf").unwrap(), Options::FOREVER);
         for bad in ["0", "-1", "soon", "500ms", "NaN"] {
             assert!(read(bad).unwrap_err().to_string().contains(bad));
         }

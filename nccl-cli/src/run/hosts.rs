@@ -1,16 +1,12 @@
 //! The options of a job on several hosts, and this host's share of such a job.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nccl_host::{MAX_RANKS, Options};
 
 use super::roll_call::RollCall;
-use super::{seconds, variable};
-
-/// Longer limits mean "never", and would overflow a clock.
-const LONGEST_WAIT: f64 = 1e9;
+use super::variable;
 
 #[derive(clap::Args, Debug)]
 #[command(next_help_heading = "Several hosts")]
@@ -93,21 +89,11 @@ impl Hosts {
             ranks,
             address,
             secret,
-            limit: time_limit()?,
+            // Hosts wait for each other as long as ranks do.
+            limit: Options::timeout_from(variable("NCCL_RS_TIMEOUT").as_deref())
+                .map_err(anyhow::Error::msg)?,
         }))
     }
-}
-
-/// Hosts wait for each other as long as ranks do.
-fn time_limit() -> Result<Duration> {
-    let Some(text) = variable("NCCL_RS_TIMEOUT") else {
-        return Ok(Options::default().timeout);
-    };
-    let limit = seconds(&text).filter(|&limit| limit > 0.0);
-    let limit = limit.with_context(|| {
-        format!("NCCL_RS_TIMEOUT must be a number of seconds above 0, but is {text:?}")
-    })?;
-    Ok(Duration::from_secs_f64(limit.min(LONGEST_WAIT)))
 }
 
 fn parse_count(text: &str) -> Result<usize> {

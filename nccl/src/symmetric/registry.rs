@@ -16,7 +16,6 @@ use super::layout::{Layout, Made, Order};
 use super::status_block::StatusBlock;
 use super::{Capabilities, WindowHandle};
 use crate::comm::{Core, gather, require_equal};
-use crate::config::FOREVER;
 use crate::library::{Refusal, call};
 use crate::memory::Tie;
 use crate::quirks::Quirks;
@@ -230,7 +229,7 @@ impl<'a> Step<'a> {
         let mut farewell = registry.farewell.lock();
         if farewell.is_none() && comm.size() > 1 {
             let options = Options {
-                timeout: FOREVER,
+                timeout: nccl_host::Options::FOREVER,
                 trace_dir: None,
                 name: format!("{}/farewell", comm.name()),
             };
