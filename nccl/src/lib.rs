@@ -38,7 +38,7 @@ mod poller;
 mod quirks;
 mod symmetric;
 
-pub use comm::{Comm, Completion, OnStream, Recovery};
+pub use comm::*;
 pub use config::{Config, CtaPolicy};
 pub use element::{DType, Dynamic, Element, ElementType};
 pub use enqueue::{Group, InGroup, estimate, group};

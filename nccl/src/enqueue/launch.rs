@@ -1,9 +1,7 @@
 //! Handing checked operations to NCCL.
 
-use std::panic::Location;
-
 use cudarc::driver::DriverError;
-use nccl_host::{Call, CallKind, Memory};
+use nccl_host::Call;
 use nccl_sys::ncclSimInfo_t;
 use smallvec::SmallVec;
 
@@ -64,20 +62,11 @@ pub(super) fn simulate(operations: &[Operation<'_>]) -> Result<f32> {
 #[inline]
 pub(crate) fn launch_kernel(
     usage: Usage<'_>,
-    site: &'static Location<'static>,
+    call: &Call,
     launch: impl FnOnce() -> Result<(), DriverError>,
 ) -> Result<()> {
     let mut inside = usage.core.enter()?;
-    let memory = Memory::default();
-    inside.recorder.record(&Call {
-        kind: CallKind::Kernel,
-        count: 0,
-        dtype: u8::MAX,
-        op: u8::MAX,
-        peer: 0,
-        memory,
-        site,
-    });
+    inside.recorder.record(call);
     launch()?;
     inside.launched_on(usage.stream)
 }

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use cudarc::driver::{CudaStream, LaunchConfig};
 
+use crate::OnStream;
+
 /// How many blocks and threads a kernel runs with, and on which stream.
 ///
 /// A launcher also takes `(blocks, threads)`, and cudarc's [`LaunchConfig`] for more dimensions.
@@ -40,6 +42,12 @@ impl Grid<'_> {
             config: self.config,
             stream: Some(stream),
         }
+    }
+
+    /// Launches on the stream of `place`.
+    #[inline]
+    pub fn at(self, place: OnStream<'_>) -> Grid<'_> {
+        self.on(place.stream)
     }
 
     #[inline]
