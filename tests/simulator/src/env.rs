@@ -6,6 +6,11 @@ pub fn text(name: &str) -> Option<String> {
     Some(value.trim().to_owned()).filter(|value| !value.is_empty())
 }
 
+/// The host's name, which tells one simulated machine from another.
+pub fn host_name() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/hostname").expect("Linux has this file")
+}
+
 /// One of NCCL's numbers. Like NCCL, this passes over a value that is not a number.
 pub fn nccl_number(name: &str, default: i32) -> i32 {
     text(name)

@@ -3,7 +3,8 @@
 //! One shared library exports both. Put **symbolic links** to `libnccl_simulator.so` (copies would
 //! not share state) named `libcuda.so`, `libcuda.so.1` and `libnccl.so.2` in a folder on
 //! `LD_LIBRARY_PATH`. It states the ABI itself, so it also checks the bindings. Ranks may be
-//! processes, threads, or one thread's group; processes must share a Linux network namespace.
+//! processes, threads, or one thread's group; processes must share a Linux network namespace
+//! or `NCCL_SIM_SOCKET_DIR`. Each host name is a machine with GPUs of its own.
 //!
 //! # What ends the process
 //!
@@ -52,6 +53,7 @@
 //! | `NCCL_SIM_DEVICES` | 8 | GPUs in the machine, before `CUDA_VISIBLE_DEVICES` |
 //! | `NCCL_SIM_MEMORY_MIB` | 4096 | Memory of each, counted per process |
 //! | `NCCL_SIM_GIN` | 0 | 1 lets a devcomm have GIN |
+//! | `NCCL_SIM_SOCKET_DIR` | | A folder for the sockets, which lets a job span network namespaces |
 //!
 //! Of NCCL's own it reads `NCCL_HOSTID`, `NCCL_MULTI_RANK_GPU_ENABLE`, `NCCL_COMM_BLOCKING`,
 //! `NCCL_WIN_ENABLE`, `NCCL_CUMEM_ENABLE`, `NCCL_LOCAL_REGISTER`, `NCCL_GIN_ENABLE`,

@@ -15,6 +15,9 @@ static VISIBLE: OnceLock<Vec<usize>> = OnceLock::new();
 fn uuid(physical: usize) -> [u8; 16] {
     let mut uuid = *b"....simulatedgpu";
     uuid[..4].copy_from_slice(&(physical as u32 + 1).to_le_bytes());
+    for (at, byte) in env::host_name().bytes().enumerate() {
+        uuid[4 + at % 12] ^= byte;
+    }
     uuid
 }
 

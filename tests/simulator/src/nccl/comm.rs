@@ -116,7 +116,7 @@ impl Comm {
             device::physical(self.context.device as i32).expect("a context's device exists") as u64;
         Member {
             address: self.mailbox.address,
-            host: digest(env::text("NCCL_HOSTID")),
+            host: digest(env::text("NCCL_HOSTID").unwrap_or_else(env::host_name)),
             gpu,
         }
     }

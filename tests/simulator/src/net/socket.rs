@@ -1,4 +1,4 @@
-//! One abstract Unix socket and one thread a process; connections are made at first use.
+//! One Unix socket and one thread a process; connections are made at first use.
 //!
 //! A connection carries data one way. Its end tells the writer that the reader's process died.
 
@@ -76,8 +76,13 @@ impl Link {
 }
 
 fn socket_address(process: u64) -> SocketAddr {
-    SocketAddr::from_abstract_name(format!("nccl-simulator-{process:x}"))
-        .expect("the name is short")
+    let name = format!("nccl-simulator-{process:x}");
+    match crate::env::text("NCCL_SIM_SOCKET_DIR") {
+        // Unlike an abstract name, a file is seen from other network namespaces.
+        Some(folder) => SocketAddr::from_pathname(format!("{folder}/{name}")),
+        None => SocketAddr::from_abstract_name(name),
+    }
+    .expect("the name is short")
 }
 
 pub fn this_process() -> u64 {
