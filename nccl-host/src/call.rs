@@ -39,6 +39,19 @@ pub enum CallKind {
     AllGatherUneven,
     ReduceScatterUneven,
     AllToAllUneven,
+    /// The low-latency collectives. Their `peer` is a digest of what else the ranks must agree on.
+    FastAllReduce,
+    FastAllGather,
+    FastReduceScatter,
+    FastAllToAll,
+    FastAllReduceRmsNorm,
+    FastAllReduceMany,
+    /// The next `count` collectives are launched as one.
+    Group,
+    /// The start or the end of the capture of graph number `count`.
+    Capture,
+    /// A launch of graph number `count`.
+    Replay,
     Send,
     Recv,
     /// A user's kernel: kept for the flight record, never compared.
@@ -88,6 +101,15 @@ impl CallKind {
             Self::AllGatherUneven => "all_gather_uneven",
             Self::ReduceScatterUneven => "reduce_scatter_uneven",
             Self::AllToAllUneven => "all_to_all_uneven",
+            Self::FastAllReduce => "fast all_reduce",
+            Self::FastAllGather => "fast all_gather",
+            Self::FastReduceScatter => "fast reduce_scatter",
+            Self::FastAllToAll => "fast all_to_all",
+            Self::FastAllReduceRmsNorm => "fast all_reduce_rms_norm",
+            Self::FastAllReduceMany => "fast all_reduce_many",
+            Self::Group => "group",
+            Self::Capture => "capture",
+            Self::Replay => "replay",
             Self::Send => "send",
             Self::Recv => "recv",
             Self::Kernel => "kernel",
@@ -98,7 +120,21 @@ impl CallKind {
         !matches!(self, Self::Send | Self::Recv | Self::Kernel)
     }
 
-    fn has_root(self) -> bool {
+    fn has_layout(self) -> bool {
+        use CallKind::*;
+        matches!(
+            self,
+            FastAllReduce
+                | FastAllGather
+                | FastReduceScatter
+                | FastAllToAll
+                | FastAllReduceRmsNorm
+                | FastAllReduceMany
+        )
+    }
+
+    /// Whether one rank's part in it differs from the others'.
+    pub fn has_root(self) -> bool {
         matches!(
             self,
             Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter
@@ -117,9 +153,23 @@ impl Place {
 }
 
 impl Call {
+    /// A call that has no buffers, type or peer.
+    #[inline]
+    pub fn bare(kind: CallKind, count: u64, site: &'static Location<'static>) -> Self {
+        Self {
+            kind,
+            count,
+            dtype: u8::MAX,
+            op: u8::MAX,
+            peer: 0,
+            memory: Memory::default(),
+            site,
+        }
+    }
+
     /// Equal for calls that match. A send and its receive must also follow the same number of
     /// collectives, their `epoch`.
-    pub(crate) fn fingerprint(&self, epoch: u64) -> u64 {
+    pub fn fingerprint(&self, epoch: u64) -> u64 {
         let dtype = u64::from(self.dtype);
         let transfer = |place| {
             let registered = u64::from(place == Place::Registered);
@@ -129,7 +179,7 @@ impl Call {
             CallKind::Send => transfer(self.memory.send),
             CallKind::Recv => transfer(self.memory.recv),
             kind => {
-                let root = if kind.has_root() {
+                let root = if kind.has_root() || kind.has_layout() {
                     u64::from(self.peer)
                 } else {
                     0
@@ -151,6 +201,8 @@ impl Call {
         let dtype = TYPES.get(usize::from(self.dtype)).unwrap_or(&"elements");
         let mut parts = match self.kind {
             Barrier | Kernel => return Vec::new(),
+            Group => return vec![format!("{} collectives", self.count)],
+            Capture | Replay => return vec![format!("graph {}", self.count)],
             AllGatherUneven | ReduceScatterUneven | AllToAllUneven => {
                 vec![format!("{dtype}, counts with digest {:x}", self.count)]
             }
@@ -161,6 +213,7 @@ impl Call {
             Send => parts.push(format!("to rank {}", self.peer)),
             Recv => parts.push(format!("from rank {}", self.peer)),
             kind if kind.has_root() => parts.push(format!("root {}", self.peer)),
+            kind if kind.has_layout() => parts.push(format!("layout {:x}", self.peer)),
             _ => {}
         }
         for (side, place) in [("input", self.memory.send), ("output", self.memory.recv)] {

@@ -4,7 +4,7 @@ use std::{panic::Location, sync::Arc};
 
 use rtrb::{Consumer, Producer, RingBuffer};
 
-use crate::{Call, CallKind, Memory, node::Node, wire::Id};
+use crate::{Call, CallKind, node::Node, wire::Id};
 
 /// Calls that fit between two visits of the I/O thread.
 const RING: usize = 4096;
@@ -25,19 +25,8 @@ impl Recorder {
     pub(crate) fn new(node: Arc<Node>, comm: Id) -> (Self, Consumer<Call>) {
         let (mut ring, mut reader) = RingBuffer::new(RING);
         // One lap now, so that `record` meets no page fault.
-        let (kind, memory, site) = (CallKind::Kernel, Memory::default(), Location::caller());
-        while ring
-            .push(Call {
-                kind,
-                count: 0,
-                dtype: 0,
-                op: 0,
-                peer: 0,
-                memory,
-                site,
-            })
-            .is_ok()
-        {}
+        let filler = Call::bare(CallKind::Kernel, 0, Location::caller());
+        while ring.push(filler).is_ok() {}
         while reader.pop().is_ok() {}
         (
             Self {

@@ -16,3 +16,4 @@ mod together;
 
 pub use group::{Group, InGroup, estimate, group};
 pub(crate) use launch::launch_kernel;
+pub(crate) use together::check_ranges;

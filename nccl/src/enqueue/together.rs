@@ -1,5 +1,7 @@
 //! The checks that need to see all operations of a launch.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 
 use super::operation::Operation;
@@ -28,14 +30,17 @@ fn check_overlap(operations: &[Operation<'_>]) -> Result<()> {
     for operation in operations {
         ranges.extend(operation.ranges());
     }
+    match operations {
+        [only] => check_ranges(only.usage.call, &mut ranges),
+        _ => check_ranges("group", &mut ranges),
+    }
+}
+
+/// Refuses ranges of which one is written, as its flag says, and overlaps another. None may be empty.
+pub(crate) fn check_ranges(call: &'static str, ranges: &mut [(Range<u64>, bool)]) -> Result<()> {
     ranges.sort_unstable_by_key(|(range, _)| range.start);
     let (mut furthest, mut furthest_written) = (0..0, 0..0);
-    for (range, is_written) in ranges {
-        let call = if let [only] = operations {
-            only.usage.call
-        } else {
-            "group"
-        };
+    for (range, is_written) in ranges.iter().cloned() {
         if range.start < furthest_written.end {
             return Err(Error::Overlap {
                 call,
