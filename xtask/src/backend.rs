@@ -71,7 +71,7 @@ impl Backend {
     pub fn build_tools(self, packages: &[&str]) -> Result<Built> {
         let simulator = (self == Self::Simulator).then_some(&cargo::SIMULATOR);
         let all = [cargo::COMMAND].iter().chain(simulator).chain(packages);
-        cargo::build(cargo::command(&["build"]).args(all.flat_map(|name| ["--package", name])))
+        cargo::build(cargo::command(&["build"]).args(cargo::each("--package", all.copied())))
     }
 
     pub fn environment(self, built: &Built) -> Result<Environment> {

@@ -33,20 +33,14 @@ pub fn bundle(args: &Args) -> Result<()> {
 
     setup::all_features()?;
     let release = ["build", "--release", "--all-features"];
-    let packages = [
-        cargo::COMMAND,
-        "nccl-loopback",
-        cargo::EXAMPLES,
-        cargo::BENCHES,
-    ];
     let programs = cargo::build(
         cargo::portable_command(&release)
-            .args(packages.iter().flat_map(|name| ["--package", name])),
+            .arg("--workspace")
+            .args(cargo::each("--exclude", cargo::TOOLS)),
     )?;
     let suite = cargo::build(cargo::portable_command(&release).args([
         "--package",
         cargo::TESTS,
-        "--bins",
         "--test",
         "*",
     ]))?;
@@ -58,10 +52,7 @@ pub fn bundle(args: &Args) -> Result<()> {
     )?;
     let plugin = "libnccl_loopback.so";
     refill(&lib, [(plugin, programs.library(plugin)?.as_path())])?;
-    refill(
-        &bin,
-        programs.executables(false).chain(suite.executables(false)),
-    )?;
+    refill(&bin, programs.executables(false))?;
     refill(&tests, suite.executables(true))?;
     println!("{}", out.display());
     Ok(())

@@ -1,17 +1,21 @@
 //! Calls Cargo, and learns from it where the files that it builds are.
 
+use std::collections::BTreeSet;
 use std::io::BufReader;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use cargo_metadata::{Artifact, Message, Metadata, MetadataCommand};
+use cargo_metadata::{Artifact, Message, Metadata, MetadataCommand, Package};
 
 pub const COMMAND: &str = "nccl-cli";
 pub const EXAMPLES: &str = "nccl-examples";
 pub const BENCHES: &str = "nccl-benches";
 pub const TESTS: &str = "nccl-tests";
 pub const SIMULATOR: &str = "nccl-simulator";
+pub const FAST: &str = "nccl-fast";
+/// The packages that serve only the work on this checkout.
+pub const TOOLS: [&str; 4] = ["nccl-bindgen", "nccl-manual", SIMULATOR, "xtask"];
 const KERNEL_ARCHS: &str = "NCCL_RS_KERNEL_ARCHS";
 
 /// The checkout.
@@ -31,6 +35,12 @@ pub fn portable_command(args: &[&str]) -> Command {
 /// Cargo with these arguments, in the checkout. Kernels are compiled for this machine only.
 pub fn command(args: &[&str]) -> Command {
     let mut cargo = portable_command(args);
+    for_this_machine(&mut cargo);
+    cargo
+}
+
+/// Has a build compile kernels for this machine only, unless the user has named architectures.
+pub fn for_this_machine(cargo: &mut Command) -> &mut Command {
     if std::env::var(KERNEL_ARCHS)
         .unwrap_or_default()
         .trim()
@@ -61,6 +71,26 @@ pub fn workspace() -> Result<Metadata> {
         .current_dir(root())
         .no_deps()
         .exec()?)
+}
+
+/// The packages that users get.
+pub fn published(workspace: &Metadata) -> impl Iterator<Item = &Package> {
+    (workspace.packages.iter()).filter(|package| package.publish.is_none())
+}
+
+/// `flag` before each of `values`.
+pub fn each<'a>(
+    flag: &'a str,
+    values: impl IntoIterator<Item = &'a str>,
+) -> impl Iterator<Item = &'a str> {
+    values.into_iter().flat_map(move |value| [flag, value])
+}
+
+/// The names of the packages that a `cargo tree` lists for a build.
+pub fn dependencies(tree: &mut Command) -> Result<BTreeSet<String>> {
+    let listing = crate::output(tree.args(["--edges=no-dev", "--prefix=none"]))?;
+    let names = listing.lines().filter_map(|line| line.split(' ').next());
+    Ok(names.map(str::to_owned).collect())
 }
 
 /// What one `cargo build` made or found fresh.

@@ -4,11 +4,13 @@ mod backend;
 mod bundle;
 mod cargo;
 mod checks;
+mod outside;
+mod platforms;
 mod run;
 mod setup;
 mod test;
 
-use std::process::{Command, ExitCode};
+use std::process::{Child, Command, ExitCode, Output, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -25,6 +27,10 @@ enum Task {
     Env(backend::Choice),
     /// Check formatting, clippy's lints and the documentation
     Lint,
+    /// Type-check for aarch64 Linux, for Windows and with the oldest supported Rust
+    Platforms,
+    /// Install the last commit outside the checkout, as the README says, and run its first program
+    Outside,
     /// Regenerate the bindings in nccl-sys
     Bindgen {
         /// Fail if the committed bindings differ, and write nothing
@@ -41,6 +47,8 @@ fn main() -> ExitCode {
         Task::Test(args) => test::test(&args),
         Task::Env(choice) => test::print_environment(&choice),
         Task::Lint => checks::lint(),
+        Task::Platforms => platforms::check(),
+        Task::Outside => outside::check(),
         Task::Bindgen { check } => checks::bindgen(check),
         Task::Bundle(args) => bundle::bundle(&args),
     };
@@ -53,16 +61,25 @@ fn main() -> ExitCode {
     }
 }
 
-/// Runs a command to its end, and fails if it does.
-fn execute(command: &mut Command) -> Result<()> {
+/// Runs a command to its end, and fails if it does. Gives its standard output, if that is piped.
+fn finish(command: &mut Command) -> Result<String> {
     let words = std::iter::once(command.get_program()).chain(command.get_args());
     let line = words
         .map(|word| word.to_string_lossy())
         .collect::<Vec<_>>()
         .join(" ");
-    let status = command
-        .status()
+    let Output { status, stdout, .. } = command
+        .spawn()
+        .and_then(Child::wait_with_output)
         .with_context(|| format!("cannot start `{line}`"))?;
     ensure!(status.success(), "`{line}` failed ({status})");
-    Ok(())
+    Ok(String::from_utf8_lossy(&stdout).into_owned())
+}
+
+fn execute(command: &mut Command) -> Result<()> {
+    finish(command).map(drop)
+}
+
+fn output(command: &mut Command) -> Result<String> {
+    finish(command.stdout(Stdio::piped()))
 }

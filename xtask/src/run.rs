@@ -32,7 +32,7 @@ pub struct Args {
     /// When a rank fails, let the others go on
     #[arg(long)]
     keep_going: bool,
-    /// An example's or benchmark's name, a program, or a crate's folder or Cargo.toml; then its arguments
+    /// The name of an example, benchmark or test program, any other program, or a crate's folder or Cargo.toml; then its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "NAME|PATH")]
     command: Vec<OsString>,
 }
@@ -45,8 +45,6 @@ enum Program {
 struct Source {
     package: Package,
     target: Target,
-    needs_mpi: bool,
-    needs_nvcc: bool,
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -93,7 +91,8 @@ fn find(name: &OsStr, bin: Option<&str>) -> Result<Program> {
     let own: Vec<(&Package, &Target)> = workspace
         .packages
         .iter()
-        .filter(|package| [cargo::EXAMPLES, cargo::BENCHES].contains(&package.name.as_str()))
+        .filter(|package| !cargo::TOOLS.contains(&package.name.as_str()))
+        .filter(|package| package.name.as_str() != cargo::COMMAND)
         .flat_map(|package| programs(package).map(move |target| (package, target)))
         .collect();
     let wanted = name.to_string_lossy().trim().replace('-', "_");
@@ -102,8 +101,6 @@ fn find(name: &OsStr, bin: Option<&str>) -> Result<Program> {
         .find(|(_, target)| target.name.replace('-', "_") == wanted)
     {
         return Ok(Program::Source(Box::new(Source {
-            needs_mpi: requires(target, "mpi"),
-            needs_nvcc: requires(target, "kernels"),
             package: package.clone(),
             target: target.clone(),
         })));
@@ -129,9 +126,7 @@ fn find(name: &OsStr, bin: Option<&str>) -> Result<Program> {
         .ok()
         .with_context(|| {
             let known = names(own.iter().map(|&(_, target)| target));
-            format!(
-                "{name:?} is no example, program or crate. The examples and benchmarks are: {known}"
-            )
+            format!("{name:?} is no example, program or crate. This checkout has: {known}")
         })
 }
 
@@ -154,15 +149,7 @@ fn outside_crate(manifest: &Path, bin: Option<&str>) -> Result<Source> {
             names(programs(package))
         );
     };
-    let uses = |name: &str| {
-        metadata
-            .packages
-            .iter()
-            .any(|package| package.name.as_str() == name)
-    };
     Ok(Source {
-        needs_mpi: uses("mpi-sys") || requires(target, "mpi"),
-        needs_nvcc: uses("nccl-device") || requires(target, "kernels"),
         package: package.clone(),
         target: target.clone(),
     })
@@ -170,26 +157,30 @@ fn outside_crate(manifest: &Path, bin: Option<&str>) -> Result<Source> {
 
 impl Source {
     fn build(&self, release: bool) -> Result<PathBuf> {
-        if self.needs_mpi {
+        let uses = cargo::dependencies(&mut self.cargo("tree"))?;
+        if uses.contains("mpi-sys") {
             setup::mpi()?;
         }
-        if self.needs_nvcc {
+        if uses.contains("nccl-device") || uses.contains(cargo::FAST) {
             setup::kernels()?;
         }
-        let mut build = cargo::command(&["build", "--bin", &self.target.name]);
+        let mut build = self.cargo("build");
         build
-            // In its own folder, a crate gets its own Cargo configuration.
-            .current_dir(self.package.manifest_path.with_file_name(""))
-            .args(
-                self.target
-                    .required_features
-                    .iter()
-                    .flat_map(|name| ["--features", name]),
-            )
+            .args(["--bin", &self.target.name])
             .args((release || self.package.name.as_str() == cargo::BENCHES).then_some("--release"));
         Ok(cargo::build(&mut build)?
             .program(&self.target.name)?
             .to_owned())
+    }
+
+    fn cargo(&self, subcommand: &str) -> Command {
+        let features = self.target.required_features.iter().map(String::as_str);
+        let mut cargo = cargo::command(&[subcommand]);
+        cargo
+            // In its own folder, a crate gets its own Cargo configuration.
+            .current_dir(self.package.manifest_path.with_file_name(""))
+            .args(cargo::each("--features", features));
+        cargo
     }
 }
 

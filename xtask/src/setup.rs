@@ -16,6 +16,8 @@ use crate::execute;
 pub const DEVICE_API_RELEASES: [Version; 3] =
     [Version::MINIMUM, DOCA_HEADERS, *v2_32::VERSIONS.end()];
 
+pub const AARCH64_LINKER: &str = "aarch64-linux-gnu-gcc";
+
 /// Something that comes from the system's packages.
 #[derive(Clone, Copy)]
 pub enum Tool {
@@ -23,6 +25,10 @@ pub enum Tool {
     Mpi,
     /// The launchers of both MPIs, which the rendezvous is tested under.
     Launchers,
+    /// What makes hosts of namespaces, and Slurm to run on them.
+    Cluster,
+    /// The linker for the loopback plugin, which even a type-check of the command builds.
+    Aarch64Linker,
     Libclang,
     /// nvcc's host compiler.
     Cxx,
@@ -34,6 +40,10 @@ impl Tool {
         match self {
             Self::Mpi => has("mpicc") && has("mpirun"),
             Self::Launchers => has("mpirun.openmpi") && has("mpirun.mpich"),
+            Self::Cluster => ["ip", "munged", "openssl", "slurmctld", "slurmd", "srun"]
+                .into_iter()
+                .all(has),
+            Self::Aarch64Linker => has(AARCH64_LINKER),
             Self::Libclang => {
                 let exists =
                     |pattern| glob::glob(pattern).is_ok_and(|mut found| found.next().is_some());
@@ -54,6 +64,15 @@ impl Tool {
         match self {
             Self::Mpi => &["libopenmpi-dev", "openmpi-bin", "pkg-config"],
             Self::Launchers => &["openmpi-bin", "mpich"],
+            Self::Cluster => &[
+                "iproute2",
+                "munge",
+                "openssl",
+                "slurmctld",
+                "slurmd",
+                "slurm-client",
+            ],
+            Self::Aarch64Linker => &["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross"],
             Self::Libclang => &["libclang-dev"],
             Self::Cxx => &["g++"],
             Self::Pip => &["python3-pip"],
@@ -88,12 +107,12 @@ pub fn install(tools: &[Tool]) -> Result<()> {
     .with_context(|| format!("install {names}, or your system's equivalents, and try again"))
 }
 
+pub fn is_root() -> bool {
+    nix::unistd::geteuid().is_root()
+}
+
 fn apt_get() -> Command {
-    let mut command = Command::new(if nix::unistd::geteuid().is_root() {
-        "env"
-    } else {
-        "sudo"
-    });
+    let mut command = Command::new(if is_root() { "env" } else { "sudo" });
     command.args([
         "DEBIAN_FRONTEND=noninteractive",
         "apt-get",

@@ -1,0 +1,1 @@
+let comm: Comm = given();

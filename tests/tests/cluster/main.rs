@@ -1,0 +1,117 @@
+//! Jobs on hosts that are made of namespaces, started by the manual's own recipes.
+//!
+//! They need root, so they run only with `cargo xtask test --privileged`.
+
+mod hosts;
+mod slurm;
+
+use std::thread;
+
+use nccl_tests::jobs::{Finished, prints_the_sum, succeeds};
+
+use hosts::Cluster;
+
+const MANUAL: &str = include_str!("../../../docs/launching.md");
+/// The size of each recipe's job.
+const RANKS: usize = 16;
+
+/// The manual's one block of shell that has `words`.
+fn recipe(words: &str) -> &'static str {
+    let blocks = MANUAL.split("```").filter_map(|b| b.strip_prefix("sh\n"));
+    match Vec::from_iter(blocks.filter(|block| block.contains(words)))[..] {
+        [block] => block,
+        ref found => panic!("{} recipes have `{words}`", found.len()),
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn nccl_run_spans_two_hosts() {
+    let cluster = Cluster::of_two_hosts();
+    thread::scope(|scope| {
+        for (node, host) in cluster.hosts().enumerate() {
+            let mut lines = recipe("--node-rank").lines();
+            let line = lines.find(|line| line.ends_with(&format!("# on {host}")));
+            let mut command = cluster.shell(host, line.unwrap());
+            scope.spawn(move || {
+                let stdout = succeeds(command.env("NCCL_RS_SECRET", "the same on both"));
+                for rank in (0..RANKS / 2).map(|local| node * RANKS / 2 + local) {
+                    let sum = format!("{rank} of {RANKS}: {}", (0..RANKS).sum::<usize>());
+                    assert!(stdout.lines().any(|line| line == sum), "{sum}:\n{stdout}");
+                }
+            });
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_survivors_on_two_hosts_recover_from_a_lost_rank() {
+    let cluster = Cluster::of_two_hosts();
+    let on = |node: usize, host: &str| {
+        let script =
+            format!("nccl run --keep-going -n 2 --nodes 2 --node-rank {node} --addr node1 elastic");
+        Finished::of(cluster.shell(host, &script).env("NCCL_RS_SECRET", "shared"))
+    };
+    let jobs = thread::scope(|scope| {
+        let second = scope.spawn(|| on(1, "node2"));
+        [on(0, "node1"), second.join().unwrap()]
+    });
+    for job in jobs {
+        let said = ["(job rank 3 on node2) died", " of 3: y = 3.0000 x"];
+        let went_on = said.iter().all(|part| job.stdout.contains(part));
+        assert!(job.code == Some(0) && went_on, "{job}");
+    }
+}
+
+fn mpirun_spans_two_hosts(mpi: &str, recipe: &str) {
+    let cluster = Cluster::of_two_hosts();
+    cluster.add_program("mpirun", &format!(r#"exec mpirun.{mpi} "$@""#));
+    let mut command = cluster.shell("node1", recipe);
+    command.envs([
+        ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+        ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+        ("HYDRA_LAUNCHER_EXEC", "ssh"),
+    ]);
+    prints_the_sum(&mut command, RANKS);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn open_mpi_spans_two_hosts() {
+    mpirun_spans_two_hosts("openmpi", recipe("# Open MPI"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn mpich_spans_two_hosts() {
+    mpirun_spans_two_hosts("mpich", recipe("# MPICH"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn slurm_starts_jobs_on_one_host() {
+    let cluster = Cluster::of_one_host();
+    slurm::start(&cluster);
+    let run = |script: &str, ranks| prints_the_sum(&mut cluster.shell("node1", script), ranks);
+    run("srun -n 4 ./train", 4);
+    run("srun -n 4 --gpus-per-task 1 ./train", 4);
+    // The innermost launcher counts, and a program that no step started is alone.
+    run("srun -n 1 nccl run -n 3 ./train", 3);
+    run("salloc -n 4 ./train", 1);
+    run(&slurm::batch(&cluster, "#!/bin/sh\n./train", "-n 4"), 1);
+    run(
+        &slurm::batch(&cluster, recipe("#SBATCH"), "-N 1"),
+        RANKS / 2,
+    );
+}
+
+#[test]
+#[ignore = "needs root"]
+fn slurm_spans_two_hosts() {
+    let cluster = Cluster::of_two_hosts();
+    slurm::start(&cluster);
+    let run = |script: &str| prints_the_sum(&mut cluster.shell("node1", script), RANKS);
+    run(&slurm::batch(&cluster, recipe("#SBATCH"), ""));
+    run("srun -N 2 --ntasks-per-node 8 --distribution cyclic ./train");
+}
