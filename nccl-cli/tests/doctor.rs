@@ -2,8 +2,6 @@
 
 mod common;
 
-use std::collections::BTreeSet;
-use std::path::Path;
 use std::process::Command;
 use std::{env, fs};
 
@@ -160,7 +158,7 @@ fn settings_that_would_stop_a_job_are_problems() {
         .has("network", "problem", &["NCCL_SOCKET_IFNAME", "lo 127"]);
     Report::of(working_doctor(&scratch).env("NCCL_RS_TIMEOUT", "soon"))
         .ready(false)
-        .has("self-test", "problem", &["NCCL_RS_TIMEOUT"]);
+        .has("variables", "problem", &["NCCL_RS_TIMEOUT"]);
     Report::of(working_doctor(&scratch).env("CUDA_VISIBLE_DEVICES", ""))
         .ready(false)
         .has("driver", "problem", &["unset CUDA_VISIBLE_DEVICES"]);
@@ -235,46 +233,30 @@ fn misspellings_are_found_from_the_librarys_own_names() {
         ("NCCL_OF_A_PLUGIN", "swordfish"),
         ("NCCL_RS_SECRET", "swordfish"),
         ("NCCL_RS_SECERT", "swordfish"),
+        ("NCCL_TIMEOUT", "60"),
     ]));
     report
         .has("variables", "ok", &["NCCL_BRAND_NEW=1"])
         .has("variables", "warning", &["BRNAD", "to NCCL_BRAND_NEW"])
         .has("variables", "warning", &["to NCCL_DEBUG_SUBSYS"])
         .has("variables", "warning", &["SECERT", "to NCCL_RS_SECRET"])
+        .has(
+            "variables",
+            "note",
+            &["reads NCCL_TIMEOUT", "to NCCL_RS_TIMEOUT"],
+        )
         .has("variables", "note", &["NCCL_OF_A_PLUGIN is not read"]);
     assert!(!report.0.to_string().contains("swordfish"));
 }
 
-fn our_variables(folder: &Path, names: &mut BTreeSet<String>) {
-    for entry in fs::read_dir(folder).unwrap() {
-        let path = entry.unwrap().path();
-        if path.is_dir() {
-            our_variables(&path, names);
-            continue;
-        }
-        let source = fs::read_to_string(path).unwrap();
-        let literals = source.split('"').filter(|text| {
-            text.strip_prefix("NCCL_RS_").is_some_and(|rest| {
-                !rest.is_empty()
-                    && !rest.starts_with("TEST_")
-                    && rest.chars().all(|c| c.is_ascii_uppercase() || c == '_')
-            })
-        });
-        names.extend(literals.map(str::to_owned));
-    }
-}
-
 #[test]
-fn every_variable_in_the_source_is_known() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
-    let mut names = BTreeSet::new();
-    for package in ["nccl", "nccl-cli", "nccl-device", "nccl-host", "nccl-sys"] {
-        our_variables(&root.join(package).join("src"), &mut names);
-    }
-    assert!(names.contains("NCCL_RS_TIMEOUT"));
-    let scratch = Scratch::new().with_driver(13000, 0);
-    let report = Report::of(doctor(&scratch).envs(names.iter().map(|name| (name, ""))));
-    for name in names {
-        report.has("variables", "ok", &[&format!("{name}=")]);
-    }
+fn a_launchers_variables_that_are_left_over_are_pointed_out() {
+    let scratch = Scratch::new();
+    let torchrun = [("RANK", "1"), ("WORLD_SIZE", "4"), ("MASTER_PORT", "29500")];
+    Report::of(working_doctor(&scratch).envs(torchrun))
+        .ready(true)
+        .has("variables", "note", &["Torchrun", "rank 1 of 4"]);
+    Report::of(working_doctor(&scratch).env("NCCL_RS_RANK", "0"))
+        .ready(true)
+        .has("variables", "warning", &["NCCL_RS_SIZE is not set"]);
 }

@@ -10,8 +10,11 @@ use cargo_metadata::{Metadata, Package};
 use crate::backend::{Backend, Environment};
 use crate::{cargo, execute, output, setup};
 
-const OLDEST_CUDARC: &str = "=0.19.8";
-const NEWEST_CUDARC: &str = "0.19";
+/// The two ends of what a user's own dependency on cudarc may say.
+const CUDARCS: [(&str, &str); 2] = [
+    ("oldest", "version = '=0.19.8'\nfeatures = ['cuda-12000']"),
+    ("newest", "version = '0.19'"),
+];
 /// All that is on a bare machine's `PATH`.
 const BARE_TOOLS: [&str; 6] = ["as", "cargo", "cc", "git", "ld", "rustc"];
 /// How the variables begin that could lead a build to more.
@@ -33,8 +36,8 @@ pub fn check() -> Result<()> {
             .args(["--root", "."]),
     )?;
     let from_git = block(&readme, "toml")?.replace("URL", &url);
-    for (name, cudarc) in [("oldest", OLDEST_CUDARC), ("newest", NEWEST_CUDARC)] {
-        let manifest = format!("{from_git}\n[dependencies.cudarc]\nversion = '{cudarc}'");
+    for (name, cudarc) in CUDARCS {
+        let manifest = format!("{from_git}\n[dependencies.cudarc]\n{cudarc}");
         user.run_first_program(&format!("beside-{name}-cudarc"), &manifest, program)?;
     }
 

@@ -10,6 +10,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, setrlimit};
@@ -74,6 +75,8 @@ pub fn serve(check: Check) {
 pub fn ask(check: Check, limit: Duration) -> Result<Vec<Finding>> {
     // A file and not a pipe, which a stuck process could hold open; in memory, as the disk may be full.
     let mut output = File::from(memfd_create("nccl-doctor", MFdFlags::MFD_CLOEXEC)?);
+    // Writers that share the file must not overwrite each other's lines.
+    fcntl(&output, FcntlArg::F_SETFL(OFlag::O_APPEND))?;
     let child = start(check, &output).context("cannot start a check")?;
     let status = wait(child, limit)?;
     let mut bytes = Vec::new();

@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::Result;
 use elf::ElfStream;
 use elf::endian::AnyEndian;
+use nccl_host::{Launcher, Options, Placement};
 
 use super::child::{doing, found};
 use super::report::Finding;
@@ -27,15 +28,17 @@ const OURS: &[&str] = &[
     "NCCL_RS_RANK",
     "NCCL_RS_SECRET",
     "NCCL_RS_SIZE",
-    "NCCL_RS_TIMEOUT",
+    TIMEOUT,
     "NCCL_RS_TRACE_DIR",
 ];
+const TIMEOUT: &str = "NCCL_RS_TIMEOUT";
 /// Every NCCL reads this. A library without the name keeps its names in some other way.
 const ALWAYS_READ: &str = "NCCL_DEBUG_SUBSYS";
 /// How many slips of the finger a misspelling may have.
 const MAX_SLIPS: usize = 2;
 
 pub fn check() -> Result<()> {
+    check_launcher();
     let set = set();
     if set.is_empty() {
         found(Finding::ok("no NCCL_* variable is set"));
@@ -51,7 +54,9 @@ pub fn check() -> Result<()> {
 
     for (name, value) in set {
         // Only a known variable's value is shown: an unknown one may be a misspelt secret.
-        found(if known.contains(&name) {
+        found(if let Some(why) = refusal(&name, &value) {
+            Finding::problem(why, "correct or unset that variable")
+        } else if known.contains(&name) {
             let shown = if is_secret(&name) { "(hidden)" } else { &value };
             Finding::ok(format!("{name}={shown}"))
         } else if let Some(meant) = nearest(&name, &known) {
@@ -59,6 +64,10 @@ pub fn check() -> Result<()> {
                 format!("{name} looks misspelt"),
                 format!("rename it to {meant}"),
             )
+        } else if let Some(other) = namesake(&name, &known) {
+            Finding::note(format!("neither NCCL nor this library reads {name}")).remedy(format!(
+                "rename it to {other}, unless it is another program's"
+            ))
         } else if name.starts_with("NCCL_RS_") {
             Finding::note(format!("{name} is not one of this library's settings"))
         } else if knows_nccls {
@@ -72,6 +81,29 @@ pub fn check() -> Result<()> {
         });
     }
     Ok(())
+}
+
+/// A launcher's variables that are left over in a shell make a lone program wait for other ranks.
+fn check_launcher() {
+    doing("reading the launcher's variables");
+    match Placement::from_env() {
+        Ok(place) if place.launcher == Launcher::Alone => {}
+        Ok(place) => found(Finding::note(format!(
+            "a launcher's variables ({:?}) make a program that starts here rank {} of {}",
+            place.launcher, place.rank, place.size
+        ))),
+        // No problem, since a launcher that is started from here sets its own.
+        Err(error) => found(Finding::warning(
+            format!("a program that starts here cannot join a job: {error}"),
+            "correct or unset that variable",
+        )),
+    }
+}
+
+/// Why every comm would refuse this value. The other checks try the remaining settings.
+fn refusal(name: &str, value: &str) -> Option<String> {
+    let value = Some(value.trim()).filter(|value| name == TIMEOUT && !value.is_empty());
+    Options::timeout_from(value).err()
 }
 
 /// For text that a library has printed.
@@ -121,4 +153,51 @@ fn nearest<'a>(name: &str, known: &'a BTreeSet<String>) -> Option<&'a String> {
         .filter(|&(slips, _)| slips <= allowed)
         .min()
         .map(|(_, known)| known)
+}
+
+/// The known name that differs only in the `RS_` of ours.
+fn namesake<'a>(name: &str, known: &'a BTreeSet<String>) -> Option<&'a String> {
+    let bare = |name: &str| name.replacen("NCCL_RS_", "NCCL_", 1);
+    known.iter().find(|known| bare(known) == bare(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    /// Every file below `path` but this one.
+    fn text_in(path: &Path) -> String {
+        match path.read_dir() {
+            Ok(entries) => entries
+                .map(|entry| text_in(&entry.unwrap().path()))
+                .collect(),
+            Err(_) if path.ends_with(file!()) || !path.exists() => String::new(),
+            Err(_) => fs::read_to_string(path).unwrap(),
+        }
+    }
+
+    #[test]
+    fn the_list_has_just_the_variables_of_the_source_and_the_manual_has_each() {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap();
+        let source: String = (root.read_dir().unwrap().map(Result::unwrap))
+            .filter(|folder| folder.file_name().to_string_lossy().starts_with("nccl"))
+            .flat_map(|package| ["src", "build.rs"].map(|part| package.path().join(part)))
+            .map(|path| text_in(&path))
+            .collect();
+        let in_name = |c: char| c.is_ascii_uppercase() || c.is_ascii_digit() || c == '_';
+        let read: BTreeSet<&str> = source
+            .split('"')
+            .filter(|text| text.starts_with("NCCL_RS_") && text.chars().all(in_name))
+            .filter(|name| !name.starts_with("NCCL_RS_TEST_"))
+            .chain(["NCCL_HOME"])
+            .collect();
+        assert_eq!(read, OURS.iter().copied().collect());
+
+        let manual = text_in(&root.join("docs"));
+        for name in OURS {
+            assert!(manual.contains(name), "the manual does not have {name}");
+        }
+    }
 }

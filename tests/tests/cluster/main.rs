@@ -64,28 +64,38 @@ fn the_survivors_on_two_hosts_recover_from_a_lost_rank() {
     }
 }
 
-fn mpirun_spans_two_hosts(mpi: &str, recipe: &str) {
+/// `mpi` is the suffix of Debian's name for its `mpirun`.
+fn mpirun_starts_jobs(mpi: &str, recipe: &str) {
     let cluster = Cluster::of_two_hosts();
-    cluster.add_program("mpirun", &format!(r#"exec mpirun.{mpi} "$@""#));
-    let mut command = cluster.shell("node1", recipe);
-    command.envs([
-        ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
-        ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
-        ("HYDRA_LAUNCHER_EXEC", "ssh"),
-    ]);
-    prints_the_sum(&mut command, RANKS);
+    // The input never ends: Hydra dies of SIGPIPE if it passes the end on to a rank that has left.
+    succeeds(&mut cluster.shell("node1", "mkfifo input"));
+    cluster.add_program("mpirun", &format!(r#"exec mpirun.{mpi} "$@" <>input"#));
+    let shell = |script| {
+        let mut command = cluster.shell("node1", script);
+        command.envs([
+            ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+            ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+            ("HYDRA_LAUNCHER_EXEC", "ssh"),
+        ]);
+        command
+    };
+    prints_the_sum(&mut shell("mpirun -n 4 -host node1:4 ./train"), 4);
+    prints_the_sum(&mut shell(recipe), RANKS);
+    let job = Finished::of(&mut shell("mpirun -n 2 -host node1:1,node2:1 ./train"));
+    let says_why = job.stderr.contains("NCCL_RS_ADDR is not set");
+    assert!(job.code == Some(1) && says_why, "{job}");
 }
 
 #[test]
 #[ignore = "needs root"]
-fn open_mpi_spans_two_hosts() {
-    mpirun_spans_two_hosts("openmpi", recipe("# Open MPI"));
+fn open_mpi_starts_jobs_on_one_host_and_on_two() {
+    mpirun_starts_jobs("openmpi", recipe("# Open MPI"));
 }
 
 #[test]
 #[ignore = "needs root"]
-fn mpich_spans_two_hosts() {
-    mpirun_spans_two_hosts("mpich", recipe("# MPICH"));
+fn mpich_starts_jobs_on_one_host_and_on_two() {
+    mpirun_starts_jobs("mpich", recipe("# MPICH"));
 }
 
 #[test]
