@@ -28,3 +28,16 @@ fn each_function_is_reached_or_listed_with_the_reason() {
         assert!(is_called || excused.contains(&entry), "{name}");
     }
 }
+
+#[test]
+fn each_function_that_is_reached_can_be_searched_for_in_rustdoc() {
+    let source = source_in(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
+    let (reached, _) = MANUAL.split_once(NOT_CALLED).unwrap();
+    for name in Functions::NAMES {
+        let has_alias = source.contains(&format!("alias = \"{name}\""));
+        assert!(
+            has_alias || !reached.contains(&format!("`{name}`")),
+            "{name}"
+        );
+    }
+}
