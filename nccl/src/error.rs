@@ -124,7 +124,7 @@ pub enum Error {
     },
     /// A stream is being captured into a CUDA graph, which could outlive the buffers.
     #[error(
-        "{call}: a stream is being captured into a CUDA graph, which could outlive the buffers"
+        "{call}: a stream is being captured into a CUDA graph, which could outlive the buffers; see `Comm::capture` and `Capture`"
     )]
     Capturing { call: &'static str },
     /// Ranks passed different values where NCCL needs equal ones.

@@ -29,6 +29,8 @@ mod element;
 mod enqueue;
 mod environment;
 mod error;
+mod graph;
+mod guard;
 mod kernel;
 mod library;
 mod log;
@@ -43,6 +45,7 @@ pub use config::{Config, CtaPolicy};
 pub use element::{DType, Dynamic, Element, ElementType};
 pub use enqueue::{Group, InGroup, estimate, group};
 pub use error::{Error, NcclError, Result};
+pub use graph::{Capture, Captured, Graph, capture};
 pub use kernel::Grid;
 #[doc(hidden)]
 pub use kernel::rt as kernel_rt;

@@ -1,8 +1,10 @@
 //! Faults of particular NCCL versions, and the way round each.
 
+use std::sync::LazyLock;
+
 use nccl_sys::Version;
 
-use crate::DType;
+use crate::{DType, environment};
 
 /// The faults that the loaded library has.
 #[derive(Clone, Copy)]
@@ -54,6 +56,21 @@ impl Quirks {
     pub fn can_scale_on_one_rank(self, dtype: DType) -> bool {
         !dtype.is_fp8()
     }
+}
+
+/// Whether NCCL registers the buffers of captured calls by itself. It keeps such a registration for
+/// a while after the graph, and would use it for new memory at that address. So the first call turns
+/// that off, unless the user has asked for it.
+pub(crate) fn registers_in_graphs() -> bool {
+    const VARIABLE: &str = "NCCL_GRAPH_REGISTER";
+    static REGISTERS: LazyLock<bool> = LazyLock::new(|| {
+        let is_wanted = environment::switch(VARIABLE) == Some(true);
+        if !is_wanted {
+            environment::set(VARIABLE, "0");
+        }
+        is_wanted
+    });
+    *REGISTERS
 }
 
 #[cfg(test)]

@@ -22,8 +22,12 @@ pub fn capturing<T>(stream: &CudaStream, during: impl FnOnce() -> T) -> T {
         .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)
         .unwrap();
     let value = during();
-    // SAFETY: the stream is alive and capturing.
-    unsafe { result::stream::end_capture(stream.cu_stream()) }.unwrap();
+    // SAFETY: the stream is alive and capturing, and nothing else has the graph.
+    unsafe {
+        result::stream::end_capture(stream.cu_stream())
+            .and_then(|graph| result::graph::destroy(graph))
+    }
+    .unwrap();
     value
 }
 

@@ -52,6 +52,8 @@ fn a_lost_rank_is_named_and_the_rest_go_on() {
         ("kill 2", "died"),
         ("kill 0", "died"),
         ("kill 1 --window", "died"),
+        ("kill 3 --graph", "died"),
+        ("stop 1 --limit 3 --graph", "timed out"),
         ("panic 1", "panicked"),
         ("return 3", "left without"),
         ("stop 2 --limit 3", "timed out"),
@@ -196,6 +198,9 @@ fn a_disagreement_shows_both_calls() {
         ("window", ["window 0", "window 1"]),
         ("window-count", ["2048 x", "(1 x"]),
         ("offset", ["window 0", "4096"]),
+        ("grouping", ["all_reduce", "group(2 collectives)"]),
+        ("captured", ["sum", "max"]),
+        ("replay", ["graph 0", "graph 1"]),
     ];
     for (what, [one, other]) in cases {
         let (job, _traces) = run(&mut faults(3, &format!("disagree {what}")));
@@ -206,6 +211,19 @@ fn a_disagreement_shows_both_calls() {
             &["disagree", one, other, "disagreement.rs:"],
         );
         assert_eq!(job.code, Some(0), "{job}");
+    }
+}
+
+#[test]
+fn a_disagreement_after_many_agreed_calls_overruns_nothing() {
+    if fits_in_one_process(2) {
+        for call in ["all-reduce", "transfer", "window", "replay"] {
+            let (job, _traces) = run(share_gpu_in_process(
+                bounded(program("faults")).args(["overrun", call]),
+            ));
+            assert_reported(&job, "named", &[0, 1], &["disagree"]);
+            assert_reported(&job, "intact", &[0, 1], &[]);
+        }
     }
 }
 

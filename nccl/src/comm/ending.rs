@@ -28,7 +28,9 @@ impl Handle {
             return;
         }
         // A revoke ends by lowering the flag, which the comms that share it must go on seeing.
+        // After one, NCCL would free the comm without waiting for its graphs.
         if plan.setting_up > 0
+            || self.graphs.has_had_any()
             || self.shared.is_some()
             || self.slot.load(Ordering::Acquire).is_null()
         {
@@ -68,6 +70,7 @@ impl Handle {
                     _ => call!(nccl, ncclCommAbort(raw)),
                 };
                 drop(self.enter());
+                self.graphs.destroy_all();
                 if goal == Stage::Freed
                     && (self.symmetric.is_used() || !self.registrations.is_empty())
                 {

@@ -15,6 +15,7 @@ use spin::mutex::{SpinMutex, SpinMutexGuard};
 use super::queue::Queue;
 use super::registration::Registrations;
 use crate::cuda;
+use crate::graph::Graphs;
 use crate::library::{Refusal, call};
 use crate::poller::Backoff;
 use crate::symmetric::Registry;
@@ -68,6 +69,7 @@ pub(crate) struct Handle {
     /// Dies once NCCL has let go of everything that was registered with the comm.
     pub clique: Weak<Clique>,
     pub symmetric: Registry,
+    pub graphs: Graphs,
     pub(super) registrations: Registrations,
     pub(super) slot: Slot,
     pub shared: Option<Shared>,
@@ -133,6 +135,7 @@ impl Handle {
             nccl,
             clique: Arc::downgrade(&clique),
             symmetric: Registry::default(),
+            graphs: Graphs::new(),
             registrations: Registrations::default(),
             slot: Slot::default(),
             shared,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use cudarc::driver::{CudaEvent, CudaStream};
 use nccl_host::Recorder;
 
+use crate::guard::Guard;
 use crate::{Result, cuda};
 
 /// Beyond this many streams, the oldest is let go and an event stands in for it.
@@ -13,6 +14,9 @@ const KEPT_STREAMS: usize = 16;
 
 pub(crate) struct Queue {
     pub recorder: Recorder,
+    pub guard: Guard,
+    /// A graph is being recorded. Ranks could not tell whether a call outside it matches one inside.
+    pub is_capturing: bool,
     /// Counts launches, so that a wait can tell whether more came while it waited.
     launches: u64,
     /// The most recently used is last. A wait records events on them, so that a launch need not.
@@ -24,6 +28,8 @@ impl Queue {
     pub(super) fn new(recorder: Recorder) -> Self {
         Self {
             recorder,
+            guard: Guard::default(),
+            is_capturing: false,
             launches: 0,
             streams: Vec::new(),
             events: VecDeque::new(),

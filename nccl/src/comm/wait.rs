@@ -6,7 +6,7 @@ use cudarc::driver::{CudaEvent, CudaStream, result};
 use nccl_host::Mark;
 
 use super::queue::Queue;
-use super::{Comm, Core, Inside, OnStream};
+use super::{Comm, Core, OnStream};
 use crate::memory::{Usage, byte_size};
 use crate::poller::Backoff;
 use crate::{Element, Error, Result, Source, cuda};
@@ -77,9 +77,19 @@ impl Core {
         Ok(())
     }
 
-    /// Waits until the peers have made calls that match all of this rank's so far.
-    pub(crate) fn await_agreement(&self, call: &'static str, inside: &Inside<'_>) -> Result<()> {
-        self.collecting(self.finish(call, &self.pending(inside, Vec::new(), None)))
+    /// Waits until the peers have made calls that match this rank's, up to `mark`.
+    pub(crate) fn await_agreement(&self, call: &'static str, mark: Mark) -> Result<()> {
+        if self.channel.confirmed(&mark) {
+            return Ok(());
+        }
+        self.channel.request(&mark);
+        let pending = Pending {
+            events: Vec::new(),
+            mark,
+            launches: 0,
+            only: None,
+        };
+        self.collecting(self.finish(call, &pending))
     }
 
     /// Waits for all the comm's work, and for whatever is on `also`. Like `poll`, it collects no failure.
@@ -128,6 +138,7 @@ impl OnStream<'_> {
     /// Like [`Comm::barrier`], on this stream.
     #[track_caller]
     pub fn barrier(&self) -> Result<()> {
+        Usage::new("barrier", &self.comm.core, self.stream)?.eager()?;
         self.stream_barrier()?;
         self.wait()
     }
@@ -141,7 +152,8 @@ impl OnStream<'_> {
         const CALL: &str = "download";
         let len = buffer.nccl_shape().len;
         byte_size(CALL, "buffer", len, size_of::<T>())?;
-        let lease = buffer.nccl_read(Usage::new(CALL, &self.comm.core, self.stream)?, "buffer")?;
+        let usage = Usage::new(CALL, &self.comm.core, self.stream)?.eager()?;
+        let lease = buffer.nccl_read(usage, "buffer")?;
         // The copy blocks without a bound, so nothing that can get stuck may be ahead of it.
         self.wait()?;
         // SAFETY: every bit pattern is an element.
@@ -159,7 +171,7 @@ impl OnStream<'_> {
     /// All that is on this stream now.
     pub(super) fn pending(&self, call: &'static str) -> Result<Pending> {
         let core = &self.comm.core;
-        Usage::new(call, core, self.stream)?;
+        Usage::new(call, core, self.stream)?.eager()?;
         let inside = core.enter()?;
         Ok(core.pending(
             &inside,

@@ -48,6 +48,9 @@ pub fn estimate<'env>(record: impl FnOnce(&Group<'env>) -> Result<()>) -> Result
     let group = Group::new();
     record(&group)?;
     let mut operations = group.operations.borrow_mut();
+    for operation in operations.iter() {
+        operation.usage.eager()?;
+    }
     // NCCL would mark their peers as connected without connecting them.
     if let Some(operation) = operations
         .iter()

@@ -1,27 +1,30 @@
 //! Handing checked operations to NCCL.
 
 use cudarc::driver::DriverError;
-use nccl_host::Call;
+use nccl_host::{Call, CallKind};
 use nccl_sys::ncclSimInfo_t;
 use smallvec::SmallVec;
 
+use super::clearance;
 use super::issue::{in_group, in_group_until};
 use super::operation::Operation;
 use super::together::{check_together, needs_checking};
 use crate::comm::{Core, Inside};
 use crate::library::{Refusal, call};
-use crate::memory::{Readable, Usage};
+use crate::memory::Usage;
 use crate::{Error, Result, cuda};
 
 /// The locked comms of a launch.
-type Entered<'e, 'a> = [(&'e Core, &'e mut Inside<'a>)];
+pub(crate) type Entered<'e, 'a> = [(&'e Core, &'e mut Inside<'a>)];
 
 /// Launches one operation, whose comm was found healthy after it was entered.
 #[inline(always)]
 pub(super) fn launch_one(operation: Operation<'_>, inside: &mut Inside<'_>) -> Result<()> {
     let core = operation.usage.core;
-    if operation.is_exposed() || !operation.is_one_call() || needs_checking(&operation) {
-        return launch(&[operation], &mut [(core, inside)]);
+    let has_graph = operation.usage.is_captured || inside.is_capturing;
+    if has_graph || operation.is_exposed() || !operation.is_one_call() || needs_checking(&operation)
+    {
+        return launch(&mut [operation], &mut [(core, inside)]);
     }
     // The steps of `launch` that are left in the usual case.
     operation.record(&mut inside.recorder);
@@ -38,13 +41,14 @@ pub(super) fn launch_group(operations: &mut [Operation<'_>]) -> Result<()> {
     // NCCL pairs transfers in order, those inside its all-to-alls too. This way it does not matter
     // where each rank has put its own among the collectives.
     operations.sort_by_key(Operation::is_transfer);
-    enter_all(operations, |entered| launch(operations, entered))
+    let cores = cores_of(operations)?;
+    enter_all(&cores, |entered| launch(operations, entered))
 }
 
 /// NCCL's estimate, in microseconds, for operations that it then does not launch.
 pub(super) fn simulate(operations: &[Operation<'_>]) -> Result<f32> {
     let mut info = ncclSimInfo_t::initializer();
-    enter_all(operations, |entered| {
+    enter_all(&cores_of(operations)?, |entered| {
         let Some(nccl) = entered.first().map(|(core, _)| core.handle.nccl) else {
             return Ok(());
         };
@@ -66,32 +70,57 @@ pub(crate) fn launch_kernel(
     launch: impl FnOnce() -> Result<(), DriverError>,
 ) -> Result<()> {
     let mut inside = usage.core.enter()?;
+    check_capture(usage, &inside)?;
     inside.recorder.record(call);
     launch()?;
-    inside.launched_on(usage.stream)
+    note_launch(usage, &mut inside)
 }
 
-/// Runs `then` with all the operations' comms locked, if all are healthy.
-fn enter_all(
-    operations: &[Operation<'_>],
-    then: impl FnOnce(&mut Entered<'_, '_>) -> Result<()>,
-) -> Result<()> {
+#[inline(always)]
+fn check_capture(usage: Usage<'_>, inside: &Inside<'_>) -> Result<()> {
+    if inside.is_capturing && !usage.is_captured {
+        let reason =
+            "a graph is being captured on the comm, so calls must go on the capture's stream";
+        return Err(Error::invalid(usage.call, reason));
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn note_launch(usage: Usage<'_>, inside: &mut Inside<'_>) -> Result<()> {
+    match usage.is_captured {
+        true => Ok(()),
+        false => inside.launched_on(usage.stream),
+    }
+}
+
+/// The operations' comms, in the order in which they are entered.
+fn cores_of<'a>(operations: &[Operation<'a>]) -> Result<SmallVec<[&'a Core; 8]>> {
     let mut cores = SmallVec::<[&Core; 8]>::new();
     let mut checked = None;
     for Operation { usage, .. } in operations {
-        // The program has run since the operation was described, and may have begun a capture.
-        if checked.replace(std::sync::Arc::as_ptr(usage.stream))
-            != Some(std::sync::Arc::as_ptr(usage.stream))
+        // The program has run since the operation was described, and may have begun or ended a capture.
+        let place = (std::sync::Arc::as_ptr(usage.stream), usage.is_captured);
+        if (checked.replace(place) != Some(place) || usage.is_captured)
+            && Usage::new(usage.call, usage.core, usage.stream)?.is_captured != usage.is_captured
         {
-            cuda::prepare(usage.call, usage.stream)?;
+            return Err(Error::Capturing { call: usage.call });
         }
         if !cores.iter().any(|&known| std::ptr::eq(known, usage.core)) {
             cores.push(usage.core);
         }
     }
     cores.sort_unstable_by_key(|core| core.handle.lock_order());
+    Ok(cores)
+}
+
+/// Runs `then` with the comms locked, if all are healthy. They must be in their `lock_order`.
+pub(crate) fn enter_all(
+    cores: &[&Core],
+    then: impl FnOnce(&mut Entered<'_, '_>) -> Result<()>,
+) -> Result<()> {
     let mut insides = SmallVec::<[Inside<'_>; 2]>::new();
-    for core in &cores {
+    for core in cores {
         insides.push(core.enter()?);
     }
     let mut entered = SmallVec::<[(&Core, &mut Inside<'_>); 2]>::new();
@@ -113,17 +142,21 @@ fn position(entered: &Entered<'_, '_>, operation: &Operation<'_>) -> usize {
 }
 
 #[inline(never)]
-fn launch(operations: &[Operation<'_>], entered: &mut Entered<'_, '_>) -> Result<()> {
-    let Some(first) = operations.first() else {
+fn launch(operations: &mut [Operation<'_>], entered: &mut Entered<'_, '_>) -> Result<()> {
+    if operations.is_empty() {
         return Ok(());
-    };
+    }
     check_together(operations)?;
-    for operation in operations {
-        operation.record(&mut entered[position(entered, operation)].1.recorder);
+    for operation in &*operations {
+        check_capture(operation.usage, entered[position(entered, operation)].1)?;
     }
-    if operations.iter().any(Operation::is_exposed) {
-        await_peers(operations, entered)?;
+    record(operations, entered);
+    let needs_clearance =
+        |operation: &Operation<'_>| operation.is_exposed() || operation.usage.is_captured;
+    if operations.iter().any(needs_clearance) {
+        clearance::obtain(operations, entered).inspect_err(|error| fail_all(entered, error))?;
     }
+    let (operations, first) = (&*operations, &operations[0]);
     let issued = if operations.len() == 1 && !first.is_composite() {
         // SAFETY: the comm was found healthy under its lock, and `Usage` or `enter_all` bound its context.
         unsafe { first.issue(entered[0].1.raw()) }
@@ -135,46 +168,26 @@ fn launch(operations: &[Operation<'_>], entered: &mut Entered<'_, '_>) -> Result
     };
     for operation in operations {
         let (core, inside) = &mut entered[position(entered, operation)];
-        inside
-            .launched_on(operation.usage.stream)
-            .map_err(|error| core.fail_with(error))?;
+        note_launch(operation.usage, inside).map_err(|error| core.fail_with(error))?;
     }
     conclude(entered, issued)
 }
 
-/// A peer writes as many elements as its own call has, straight into registered memory. Once a
-/// kernel is queued nothing can keep it from running, so the calls are compared before that.
-#[cold]
-fn await_peers(operations: &[Operation<'_>], entered: &Entered<'_, '_>) -> Result<()> {
-    let prepare = |core: &Core, inside: &Inside<'_>| {
-        let own = || {
-            operations
-                .iter()
-                .filter(|operation| std::ptr::eq(operation.usage.core, core))
-        };
-        if let Some(operation) = own().find(|operation| operation.could_overrun()) {
-            core.await_agreement(operation.usage.call, inside)?;
+#[inline(always)]
+fn record(operations: &[Operation<'_>], entered: &mut Entered<'_, '_>) {
+    // NCCL reorders and merges the collectives of a group, so ranks must group them alike.
+    for (core, inside) in entered.iter_mut().filter(|_| operations.len() > 1) {
+        let own = operations
+            .iter()
+            .filter(|operation| operation.is_collective_of(core));
+        if let count @ 2.. = own.count() {
+            let group = Call::bare(CallKind::Group, count as u64, operations[0].site);
+            inside.recorder.record(&group);
         }
-        own()
-            .filter(|operation| operation.is_exposed())
-            .try_for_each(shield)
-    };
-    let mut with_peers = entered.iter().filter(|(core, _)| core.size > 1);
-    with_peers
-        .try_for_each(|(core, inside)| prepare(core, inside))
-        .inspect_err(|error| fail_all(entered, error))
-}
-
-/// Keeps a faulty symmetric kernel from starting early, by queueing something that cannot.
-fn shield(operation: &Operation<'_>) -> Result<()> {
-    let Usage { core, stream, .. } = operation.usage;
-    if core.uses_symmetric_kernels() && !core.quirks.has_sound_symmetric_kernels() {
-        cuda::bind(core.context())?;
-        let zero = core.scratch.nccl_read(operation.usage, "scratch")?;
-        // SAFETY: the lease covers the byte, which is zero already.
-        unsafe { cudarc::driver::result::memset_d8_async(zero.address, 0, 1, stream.cu_stream()) }?;
     }
-    Ok(())
+    for operation in operations {
+        operation.record(&mut entered[position(entered, operation)].1.recorder);
+    }
 }
 
 fn issue_all(operations: &[Operation<'_>], entered: &Entered<'_, '_>) -> Result<(), Refusal> {
@@ -213,7 +226,7 @@ fn conclude(entered: &Entered<'_, '_>, issued: Result<(), Refusal>) -> Result<()
 
 /// NCCL drops all of a group that fails, and leaves each of its comms in a state that is not safe to use.
 #[cold]
-fn fail_all(entered: &Entered<'_, '_>, error: &Error) {
+pub(crate) fn fail_all(entered: &Entered<'_, '_>, error: &Error) {
     for (core, _) in entered {
         core.fail_with(error.clone());
     }

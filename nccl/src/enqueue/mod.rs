@@ -1,9 +1,10 @@
 //! The one path from a call to NCCL.
 //!
 //! `methods` are what users call. Each has `describe` check its arguments and lease its buffers into
-//! the `draft` of an `operation`. `launch` takes one of those, or a `group`'s, records them and has `issue` make
-//! the C calls.
+//! the `draft` of an `operation`. `launch` takes one of those, or a `group`'s, records them, gets their
+//! `clearance` and has `issue` make the C calls.
 
+mod clearance;
 mod describe;
 mod describe_uneven;
 mod draft;
@@ -15,5 +16,5 @@ mod operation;
 mod together;
 
 pub use group::{Group, InGroup, estimate, group};
-pub(crate) use launch::launch_kernel;
+pub(crate) use launch::{Entered, enter_all, fail_all, launch_kernel};
 pub(crate) use together::check_ranges;

@@ -5,6 +5,8 @@ use std::panic::Location;
 
 use nccl_host::{Call, CallKind, Memory, Place, Recorder};
 
+use crate::comm::Core;
+use crate::guard::Exposure;
 use crate::memory::Usage;
 use crate::symmetric::WINDOW_SLACK;
 use crate::{DType, Op};
@@ -43,7 +45,7 @@ impl Operand {
 #[derive(Clone, Copy)]
 pub(super) struct Operation<'a> {
     pub usage: Usage<'a>,
-    site: &'static Location<'static>,
+    pub site: &'static Location<'static>,
     pub kind: CallKind,
     pub dtype: DType,
     /// NCCL's count: per rank, for the collectives that divide a buffer.
@@ -103,6 +105,10 @@ impl<'a> Operation<'a> {
         matches!(self.kind, CallKind::Send | CallKind::Recv)
     }
 
+    pub fn is_collective_of(&self, core: &Core) -> bool {
+        std::ptr::eq(self.usage.core, core) && !self.is_transfer()
+    }
+
     /// Whether NCCL carries it out with sends and receives.
     pub fn is_made_of_sends(&self) -> bool {
         use CallKind::{AllToAll, AllToAllUneven, Gather, Recv, Scatter, Send};
@@ -121,43 +127,49 @@ impl<'a> Operation<'a> {
         )
     }
 
-    /// Whether it must not run until the peers' calls are known to match.
-    ///
     /// A peer reaches as far from this rank's address as its own call says. Between small calls on
     /// our windows that is harmless: it stays within memory that peers may write at any time.
-    pub fn could_overrun(&self) -> bool {
+    pub fn exposure(&self) -> Exposure {
         let is_forgiving = |operand: &Operand| {
             operand.bytes == 0
                 || (operand.bytes <= WINDOW_SLACK as u64 && operand.slack >= WINDOW_SLACK)
         };
-        self.is_exposed() && !(is_forgiving(&self.send) && is_forgiving(&self.recv))
+        let operands = [self.send, self.recv];
+        let places = operands.map(|operand| operand.place);
+        Exposure {
+            has_registered: places.contains(&Place::Registered),
+            has_windows: places
+                .iter()
+                .any(|place| matches!(place, Place::Window { .. })),
+            could_overrun: self.is_exposed() && !operands.iter().all(is_forgiving),
+            is_lopsided: self.kind.has_root() || self.is_composite(),
+            has_sends: self.is_made_of_sends(),
+        }
+    }
+
+    /// What ranks compare of it.
+    #[inline(always)]
+    pub fn call(&self) -> Call {
+        let memory = Memory {
+            send: self.send.place,
+            recv: self.recv.place,
+        };
+        Call {
+            kind: self.kind,
+            count: self.count as u64,
+            dtype: self.dtype as u8,
+            op: self.op.map_or(u8::MAX, |op| op.raw().0 as u8),
+            peer: self.peer as u32,
+            memory,
+            site: self.site,
+        }
     }
 
     /// Hands it to the host channel, to be compared with the peers' calls and kept for a trace.
     #[inline(always)]
     pub fn record(&self, recorder: &mut Recorder) {
-        let memory = Memory {
-            send: self.send.place,
-            recv: self.recv.place,
-        };
-        let op = self.op.map_or(u8::MAX, |op| op.raw().0 as u8);
-        let (kind, count, dtype, peer) = (
-            self.kind,
-            self.count as u64,
-            self.dtype as u8,
-            self.peer as u32,
-        );
-        let call = Call {
-            kind,
-            count,
-            dtype,
-            op,
-            peer,
-            memory,
-            site: self.site,
-        };
-        let rank = self.usage.core.rank;
-        match kind {
+        let (call, rank) = (self.call(), self.usage.core.rank);
+        match self.kind {
             CallKind::Send | CallKind::Recv if self.peer == rank => {}
             CallKind::AllToAllUneven => {
                 recorder.record(&call);

@@ -45,6 +45,8 @@ pub(crate) struct Allocation {
     pub slack: usize,
     pub context: Arc<CudaContext>,
     pub ties: Vec<Box<dyn Tie>>,
+    /// Ties that came when it was shared, and that make no difference to its uses.
+    late_ties: Mutex<Vec<Box<dyn Tie>>>,
     /// Frees the memory, or gives it back to its owner.
     free: Mutex<Option<Box<dyn FnOnce() + Send>>>,
     /// The work of the parts that have been dropped.
@@ -90,6 +92,7 @@ impl Allocation {
             slack: 0,
             context: context.clone(),
             ties: Vec::new(),
+            late_ties: Mutex::default(),
             free,
             uses: Mutex::default(),
             readers: Mutex::default(),
@@ -121,6 +124,10 @@ impl Allocation {
             Ok(context) => readers.push(context),
             Err(error) => self.leak(error),
         }
+    }
+
+    pub(super) fn outlive_tie(&self, tie: Box<dyn Tie>) {
+        self.late_ties.lock().push(tie);
     }
 
     pub(super) fn outlive(&self, uses: impl Iterator<Item = Use>) {
@@ -162,6 +169,7 @@ impl Drop for Allocation {
         };
         let mut readers: Vec<_> = self.readers.get_mut().drain(..).map(drain).collect();
         let idle = uses.is_empty() && readers.is_empty();
+        self.ties.append(self.late_ties.get_mut());
         let soon_free = idle && self.ties.is_empty();
         let mut ties: Vec<_> = self.ties.drain(..).map(|tie| tie.retire(idle)).collect();
         let mut free = self.free.get_mut().take();

@@ -19,7 +19,8 @@ use crate::{Comm, Element, Error, Result, cuda};
 /// and [`split`](Self::split) it.
 #[doc(alias = "ncclMemAlloc", alias = "ncclMemFree")]
 pub struct Buffer<T, K = Local> {
-    part: Part,
+    /// Shared only with the graphs that use it.
+    part: Arc<Part>,
     address: u64,
     len: usize,
     element: PhantomData<(T, K)>,
@@ -46,8 +47,10 @@ impl<T: Element> Buffer<T> {
     /// Registers it with `comm`, so that NCCL can skip its staging copies. The buffer then keeps the
     /// comm alive. Register before splitting: the parts share the registration.
     ///
-    /// Peers write straight into registered memory. So all ranks of a call must pass registered
-    /// buffers, or none, and such a call is launched only once the peers have made matching ones.
+    /// All ranks of a call must pass registered buffers, or none. Peers write straight into them, so
+    /// NCCL is shown the registration only for calls that are known to match: those in a graph, and
+    /// those of a loop that has repeated itself for 128 calls. It does nothing where NCCL's allocator
+    /// lacks CUDA's virtual memory, as under `NCCL_CUMEM_ENABLE=0`.
     #[doc(alias = "ncclCommRegister", alias = "ncclCommDeregister")]
     pub fn register(&mut self, comm: &Comm) -> Result<()> {
         cuda::require_context(
@@ -56,15 +59,17 @@ impl<T: Element> Buffer<T> {
             comm.context(),
             &self.part.allocation.context,
         )?;
-        let allocation = Arc::get_mut(&mut self.part.allocation).ok_or_else(|| {
+        let part = self.part_mut("register")?;
+        let allocation = Arc::get_mut(&mut part.allocation).ok_or_else(|| {
             Error::invalid("register", "the buffer has been split; register it first")
         })?;
         let registered = allocation
             .ties
             .iter()
             .any(|tie| tie.place(&comm.core, allocation.address).is_some());
-        if !registered {
-            let tie = comm.register_memory(allocation.address, allocation.bytes)?;
+        if !registered
+            && let Some(tie) = comm.register_memory(allocation.address, allocation.bytes)?
+        {
             self.tie(tie);
         }
         Ok(())
@@ -133,6 +138,7 @@ impl<T: Element, K> Buffer<T, K> {
             let reason = format!("`lens` must add up to {}, but adds up to {total}", self.len);
             return Err(Error::invalid("split", reason));
         }
+        self.part_mut("split")?;
         // The parts start out with all earlier work ordered before the home stream's.
         let home = self.part.home.clone();
         drop(self.arg_mut(&home)?);
@@ -152,10 +158,16 @@ impl<T: Element, K> Buffer<T, K> {
             .collect()
     }
 
-    /// Adds a tie to a buffer that has not been split.
+    fn part_mut(&mut self, call: &'static str) -> Result<&mut Part> {
+        Arc::get_mut(&mut self.part)
+            .ok_or_else(|| Error::invalid(call, "a graph uses the buffer; drop the graph first"))
+    }
+
+    /// Adds a tie to a buffer that has not been split or captured.
     pub(crate) fn tie(&mut self, tie: Box<dyn Tie>) {
-        self.part.is_tied = true;
-        Arc::get_mut(&mut self.part.allocation)
+        let part = Arc::get_mut(&mut self.part).expect("no graph has it");
+        part.is_tied = true;
+        Arc::get_mut(&mut part.allocation)
             .expect("it has one part")
             .ties
             .push(tie);

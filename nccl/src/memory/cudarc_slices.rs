@@ -23,6 +23,7 @@ fn away_from(
     usage: Usage<'_>,
     argument: &'static str,
 ) -> Result<Option<Arc<CudaStream>>> {
+    usage.borrows(argument)?;
     cuda::require_context(usage.call, argument, usage.core.context(), home.context())?;
     if cuda::is_per_thread(home)
         && home.context().is_event_tracking()
@@ -34,7 +35,8 @@ fn away_from(
         );
         return Err(Error::invalid(usage.call, reason));
     }
-    if home.cu_stream() == usage.stream.cu_stream() {
+    // A capture cannot wait for work outside it.
+    if home.cu_stream() == usage.stream.cu_stream() || usage.is_captured {
         return Ok(None);
     }
     cuda::prepare(usage.call, home)?;

@@ -8,15 +8,17 @@ use nccl_host::Place;
 
 use super::Access;
 use crate::comm::Core;
-use crate::{DType, Error, Result, cuda};
+use crate::{DType, Error, Result, cuda, graph};
 
 /// The comm and stream that a call uses its buffers on. Having one means that the stream is on the
-/// comm's GPU, that its context is current, and that it is not being captured.
+/// comm's GPU, that its context is current, and that it is not being captured, unless into a graph of ours.
 #[derive(Clone, Copy)]
 pub struct Usage<'a> {
     pub(crate) core: &'a Core,
     pub(crate) stream: &'a Arc<CudaStream>,
     pub(crate) call: &'static str,
+    /// The work goes into the graph that this thread is recording.
+    pub(crate) is_captured: bool,
 }
 
 impl<'a> Usage<'a> {
@@ -28,8 +30,34 @@ impl<'a> Usage<'a> {
     ) -> Result<Self> {
         core.check()?;
         cuda::require_context(call, "stream", core.context(), stream.context())?;
-        cuda::prepare(call, stream)?;
-        Ok(Self { core, stream, call })
+        cuda::bind(stream.context())?;
+        let is_captured = cuda::is_capturing(stream)?;
+        if is_captured {
+            graph::admit(call, core, stream)?;
+        }
+        Ok(Self {
+            core,
+            stream,
+            call,
+            is_captured,
+        })
+    }
+
+    /// Refuses a call that cannot go into a graph.
+    pub(crate) fn eager(self) -> Result<Self> {
+        match self.is_captured {
+            true => Err(Error::invalid(self.call, "it cannot be part of a graph")),
+            false => Ok(self),
+        }
+    }
+
+    /// Refuses memory that a graph cannot keep alive, unless the program has vouched for it.
+    #[inline(always)]
+    pub(super) fn borrows(self, argument: &'static str) -> Result<()> {
+        match self.is_captured {
+            true => graph::admit_borrowed(self.call, argument),
+            false => Ok(()),
+        }
     }
 }
 

@@ -6,6 +6,7 @@ mod buffer;
 mod cudarc_slices;
 mod foreign;
 mod interop;
+mod kept;
 mod lease;
 mod part;
 mod tracker;
@@ -16,6 +17,7 @@ pub use as_dtype::AsDType;
 pub use buffer::{Buffer, Local, SplitError};
 pub use foreign::DeviceMemory;
 pub use interop::KernelArg;
+pub(crate) use kept::Kept;
 pub(crate) use lease::{Hold, Lease, Readable, Shape, Usage, Writable, byte_size};
 pub use view::{View, ViewMut};
 

@@ -7,8 +7,8 @@ use cudarc::driver::CudaStream;
 
 use super::lease::Release;
 use super::tracker::Tracker;
-use super::{Access, Allocation, Lease, Usage};
-use crate::{Error, Result, cuda};
+use super::{Access, Allocation, Kept, Lease, Usage};
+use crate::{Error, Result, cuda, graph};
 
 pub(super) struct Part {
     pub tracker: Tracker,
@@ -20,14 +20,14 @@ pub(super) struct Part {
 
 impl Part {
     /// A part whose last write is the work now queued on `home`.
-    pub fn new(allocation: Arc<Allocation>, home: &Arc<CudaStream>) -> Result<Self> {
+    pub fn new(allocation: Arc<Allocation>, home: &Arc<CudaStream>) -> Result<Arc<Self>> {
         let tracker = Tracker::written_on(home).inspect_err(|error| allocation.leak(error))?;
-        Ok(Self {
+        Ok(Arc::new(Self {
             tracker,
             is_tied: !allocation.ties.is_empty(),
             home: home.clone(),
             allocation,
-        })
+        }))
     }
 }
 
@@ -40,7 +40,7 @@ impl Drop for Part {
 /// A range of elements in a part.
 #[derive(Clone, Copy)]
 pub(super) struct Span<'a> {
-    pub part: &'a Part,
+    pub part: &'a Arc<Part>,
     pub address: u64,
     pub len: usize,
 }
@@ -108,7 +108,8 @@ impl<'a> Span<'a> {
         access: Access,
     ) -> Result<Lease<'a>> {
         // The stream has been checked before, so this spares reading the allocation.
-        if self.part.tracker.is_free(usage.stream, access) && !self.part.is_tied {
+        let is_free = self.part.tracker.is_free(usage.stream, access);
+        if is_free && !self.part.is_tied && !usage.is_captured {
             return Ok(Lease::new(self.address, Release::Nothing));
         }
         // SAFETY: the caller's promise.
@@ -132,8 +133,13 @@ impl<'a> Span<'a> {
             usage.core.context(),
             &allocation.context,
         )?;
-        // SAFETY: the caller's promise.
-        let mut lease = unsafe { self.lease_on(usage.call, usage.stream, access) }?;
+        let mut lease = if usage.is_captured {
+            graph::keep(Kept::new(self.part, access));
+            Lease::new(self.address, Release::Nothing)
+        } else {
+            // SAFETY: the caller's promise.
+            unsafe { self.lease_on(usage.call, usage.stream, access) }?
+        };
         (lease.place, lease.slack) = (allocation.place(usage.core, self.address), allocation.slack);
         Ok(lease)
     }

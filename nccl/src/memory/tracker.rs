@@ -45,8 +45,10 @@ pub(super) struct Use {
     unrecorded: Option<Arc<CudaStream>>,
     /// Boxed because leases point at it while the list changes.
     event: Box<CudaEvent>,
-    /// It came with or after the last write, so it has waited for that write.
+    /// No later write is known to have waited for it.
     current: bool,
+    /// It came with or after the last write, so it has waited for that write.
+    follows_write: bool,
     wrote: bool,
 }
 
@@ -59,6 +61,7 @@ impl Use {
             unrecorded: None,
             event,
             current: false,
+            follows_write: false,
             wrote: false,
         })
     }
@@ -122,6 +125,7 @@ impl Tracker {
     pub fn written_on(stream: &Arc<CudaStream>) -> Result<Self> {
         let mut first = Use {
             current: true,
+            follows_write: true,
             wrote: true,
             ..Use::new(stream)?
         };
@@ -165,25 +169,50 @@ impl Tracker {
         if self.is_free(stream, access) {
             return Ok(None);
         }
-        let event = self.order(call, stream, owner, access == Access::Write)?;
+        let writes = access == Access::Write;
+        let event = self.order(
+            &mut self.history.lock(),
+            call,
+            stream,
+            owner,
+            writes,
+            writes,
+        )?;
         // SAFETY: the event is boxed, and is dropped only by a write, which the caller keeps apart
         // from this borrow, or after its stream.
         Ok(event.map(|event| unsafe { &*event }))
     }
 
+    /// Makes `stream` wait for the uses that conflict with `access`, and counts all that is on it now
+    /// as such a use. Other uses may be under way, even if it is a write.
+    #[inline]
+    pub fn join(&self, call: &'static str, stream: &Arc<CudaStream>, access: Access) -> Result<()> {
+        if self.is_free(stream, access) {
+            return Ok(());
+        }
+        let (mut history, writes) = (self.history.lock(), access == Access::Write);
+        if let Some(event) = self.order(&mut history, call, stream, Some(stream), writes, false)? {
+            // SAFETY: the lock keeps the event.
+            cuda::record(unsafe { &*event }, stream)?;
+        }
+        Ok(())
+    }
+
+    /// With `supersedes`, it is a write that has the memory to itself, so earlier uses can be forgotten.
     fn order(
         &self,
+        history: &mut History,
         call: &'static str,
         stream: &CudaStream,
         owner: Option<&Arc<CudaStream>>,
         writes: bool,
+        supersedes: bool,
     ) -> Result<Option<*const CudaEvent>> {
-        let mut history = self.history.lock();
         let History {
             uses,
             latest,
             streak,
-        } = &mut *history;
+        } = history;
         self.reads_freely.store(std::ptr::null_mut(), Relaxed);
         self.writes_freely.store(std::ptr::null_mut(), Relaxed);
         let key = StreamKey::of(stream);
@@ -191,21 +220,21 @@ impl Tracker {
             Some(known) => known,
             None => {
                 if uses.len() >= REMEMBERED_STREAMS {
-                    uses.retain(|earlier| (earlier.current || !writes) && !earlier.is_over());
+                    uses.retain(|earlier| (earlier.current || !supersedes) && !earlier.is_over());
                 }
                 uses.push(Use::new(stream)?);
                 uses.len() - 1
             }
         };
 
-        let follows_write = uses[mine].current;
+        let follows_write = uses[mine].follows_write;
         let mut stands_in = false;
         for (index, earlier) in uses
             .iter()
             .enumerate()
             .filter(|(_, earlier)| earlier.current)
         {
-            stands_in |= writes && (index != mine || earlier.unrecorded.is_some());
+            stands_in |= supersedes && (index != mine || earlier.unrecorded.is_some());
             let conflicts = if index == mine {
                 earlier.stream.is_none()
             } else {
@@ -221,7 +250,10 @@ impl Tracker {
         }
         if writes {
             for earlier in uses.iter_mut() {
-                (earlier.current, earlier.wrote, earlier.unrecorded) = (false, false, None);
+                (earlier.follows_write, earlier.wrote) = (false, false);
+                if supersedes {
+                    (earlier.current, earlier.unrecorded) = (false, None);
+                }
             }
         }
 
@@ -236,7 +268,7 @@ impl Tracker {
             .enumerate()
             .all(|(index, other)| index == mine || !other.current);
         let mine = &mut uses[mine];
-        mine.current = true;
+        (mine.current, mine.follows_write) = (true, true);
         mine.wrote |= writes;
         mine.identify(owner);
         let Some(kept) = mine

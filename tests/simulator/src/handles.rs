@@ -8,11 +8,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 static LIVE: Mutex<BTreeMap<&str, usize>> = Mutex::new(BTreeMap::new());
-const KINDS: [&str; 10] = [
+const KINDS: [&str; 11] = [
     "allocation",
     "stream",
     "event",
     "module",
+    "graph",
     "comm",
     "redop",
     "registration",

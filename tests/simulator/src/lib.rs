@@ -21,11 +21,11 @@
 //! - freeing registered memory, deregistering memory that queued work uses, overlapping windows,
 //!   freeing with the wrong allocator;
 //! - no current context where one is needed; a buffer, stream or event of the wrong device;
-//! - ranks that disagree on a size while a buffer is registered with `ncclCommRegister`, on a
+//! - ranks that disagree on a size while both their buffers are registered with `ncclCommRegister`, on a
 //!   window's shape, or on a devcomm's requirements;
 //! - a `commName` that no longer reads the same when its comm is freed; aborting a parent after
 //!   freeing its failed child; a transfer with a peer that was first named in a failed or simulated
-//!   group; a bad exclude list; an NCCL call on a capturing stream.
+//!   group; a bad exclude list; freeing a revoked comm that has a graph.
 //!
 //! # What it models
 //!
@@ -36,15 +36,16 @@
 //! | Groups | Thread-local, deferred to the outermost end, with late writes. An error discards the group. A comm's calls form one kernel that joins their streams and follows the comm's last kernel. The end makes the primary context current. |
 //! | Blocking on the host | Init, split, shrink, windows, devcomms, the first collective, and the first transfer each way with a peer. A kernel ends only when all its peers have taken part. |
 //! | Results | Every type and op, folded in rank order and rounded at each step. With one rank, scaled sums miss the same tail as in 2.28.7, and are refused for FP8. |
-//! | Disagreement | Another collective or root hangs; another size, type or op gives junk. |
+//! | Disagreement | Another collective, root or registration hangs; another size, type or op gives junk. |
 //! | Lost peers | Work that waits for a dead process or a freed comm raises the async `RemoteError` and stays stuck. Most later calls return that error, shrink included; destroy then frees nothing and leaves a group open. |
 //! | Abort, revoke | The flag rises at the call, and the rest waits for the group's end. Blocked calls return `InternalError`; kernels end normally with junk as output. Only the last of a process's ranks drains. |
+//! | Graphs | One stream's NCCL calls, launches, fills and device copies. Finalize, destroy and abort wait until a comm's graphs are destroyed. |
 //! | Device API | 2.28.7's layouts. LSA teams follow `NCCL_HOSTID`. No multimem. A failed request for GIN leaves it marked as enabled. |
 //!
-//! It does not run kernels (a launch gives `CUDA_ERROR_NOT_SUPPORTED`) or record graphs (a stream
-//! can only be marked as capturing). A non-blocking comm differs only in its init, which returns
-//! `InProgress`. Destroy does not wait for other processes. The driver's functions for graphs, memory
-//! pools, managed and external memory, limits, caches, clusters and profiling are not exported.
+//! It does not run kernels (a launch gives `CUDA_ERROR_NOT_SUPPORTED`). A non-blocking comm differs
+//! only in its init, which returns `InProgress`. Destroy does not wait for other processes. The
+//! driver's functions for graph nodes, memory pools, managed and external memory, limits, caches,
+//! clusters and profiling are not exported.
 //!
 //! # Variables
 //!

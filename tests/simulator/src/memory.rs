@@ -33,6 +33,8 @@ pub enum Origin {
     Pinned,
     NcclAllocator,
     NcclInternal,
+    /// A second address of another allocation.
+    Mapping,
 }
 
 pub struct Allocation {
@@ -46,6 +48,8 @@ pub struct Allocation {
     pub registrations: AtomicUsize,
     /// The host address of the contents.
     data: usize,
+    /// The owner of the contents, if it is a mapping.
+    original: Option<Arc<Allocation>>,
     _live: Option<Live>,
 }
 
@@ -75,7 +79,6 @@ pub fn used(device: usize) -> usize {
 
 /// Gives the address of `len` bytes of junk, or `None` if they do not fit. Zero bytes are at 0.
 pub fn allocate(origin: Origin, device: usize, len: usize) -> Option<u64> {
-    static NEXT_DEVICE: AtomicU64 = AtomicU64::new(DEVICE_START);
     static NEXT_PINNED: AtomicUsize = AtomicUsize::new(0);
     if len == 0 {
         return Some(0);
@@ -106,10 +109,9 @@ pub fn allocate(origin: Origin, device: usize, len: usize) -> Option<u64> {
         );
         (base, base as *mut u8)
     } else {
-        let stride = (reserved + GAP).next_multiple_of(GRANULE);
         // SAFETY: `malloc` has no preconditions.
         (
-            NEXT_DEVICE.fetch_add(stride as u64, SeqCst),
+            device_addresses(reserved),
             unsafe { libc::malloc(len) }.cast(),
         )
     };
@@ -126,10 +128,28 @@ pub fn allocate(origin: Origin, device: usize, len: usize) -> Option<u64> {
         device,
         registrations,
         data: data as usize,
+        original: None,
         _live,
     };
     TABLE.lock().insert(base, Arc::new(allocation));
     Some(base)
+}
+
+pub fn device_addresses(len: usize) -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(DEVICE_START);
+    NEXT.fetch_add((len + GAP).next_multiple_of(GRANULE) as u64, SeqCst)
+}
+
+pub fn map_again(base: u64, original: Arc<Allocation>) {
+    let mapping = Allocation {
+        base,
+        origin: Origin::Mapping,
+        registrations: AtomicUsize::new(0),
+        _live: Some(Live::new("allocation")),
+        original: Some(original.clone()),
+        ..*original
+    };
+    TABLE.lock().insert(base, Arc::new(mapping));
 }
 
 pub fn free(origin: Origin, base: u64) {
@@ -152,6 +172,9 @@ pub fn free(origin: Origin, base: u64) {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
+        if self.original.is_some() {
+            return;
+        }
         *USED
             .lock()
             .entry(self.origin.pool(self.device))

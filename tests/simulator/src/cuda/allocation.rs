@@ -88,20 +88,6 @@ extern "C" fn cuMemGetAddressRange_v2(base: Out<u64>, len: Out<usize>, address: 
     Ok(())
 }
 
-/// Only NCCL's allocator makes virtual memory here, and a handle to it holds nothing.
-#[unsafe(no_mangle)]
-extern "C" fn cuMemRetainAllocationHandle(handle: Out<u64>, address: u64) -> Status {
-    let allocation =
-        memory::find(address).filter(|allocation| allocation.origin == Origin::NcclAllocator);
-    handle.set(allocation.ok_or(Error::INVALID_VALUE)?.base);
-    Ok(())
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemRelease(_handle: u64) -> Status {
-    Ok(())
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn cuPointerGetAttribute(out: Out<u8>, attribute: u32, address: u64) -> Status {
     let allocation = memory::find(address).ok_or(Error::INVALID_VALUE)?;

@@ -23,9 +23,7 @@ extern "C" fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: usize, stream: usize
         to == from || !to.overlaps(from),
         "cuMemcpy: {to:x?} and {from:x?} overlap"
     );
-    Stream::resolve("cuMemcpy", stream)
-        .enqueue(move || to.write(&from.read()))
-        .map(drop)
+    Stream::resolve("cuMemcpy", stream).enqueue_capturable(move || to.write(&from.read()))
 }
 
 /// Pageable memory is staged before the call returns; pinned memory is read when the copy runs.
@@ -161,7 +159,7 @@ fn fill<const N: usize>(address: u64, pattern: [u8; N], count: usize, stream: us
         span.check_on(device);
         span.write(&pattern.repeat(count));
     };
-    stream.enqueue(run).map(drop)
+    stream.enqueue_capturable(run)
 }
 
 #[unsafe(no_mangle)]

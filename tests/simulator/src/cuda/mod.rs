@@ -5,6 +5,8 @@ pub mod context;
 mod copy;
 pub mod device;
 mod event;
+pub mod graph;
+mod mapping;
 mod module;
 pub mod queue;
 mod stream;

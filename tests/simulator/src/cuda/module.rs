@@ -180,7 +180,7 @@ fn launch(function: usize, stream: usize, parameters: usize) -> Status {
     });
     let hook = LAUNCH_HOOK.lock().ok_or(Error::NOT_SUPPORTED)?;
     hook(parameters);
-    stream.enqueue(|| ()).map(drop)
+    stream.enqueue_capturable(|| ())
 }
 
 #[unsafe(no_mangle)]

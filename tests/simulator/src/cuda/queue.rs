@@ -1,13 +1,14 @@
 //! A stream's queue of work, and the thread that runs it.
 
 use super::context::Context;
+use super::graph::Node;
 use super::{Error, Status};
 use crate::handles::{self, Handles};
 use crate::wait::{self, Watched, block_on, until};
+use parking_lot::Mutex;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 const LAUNCH_QUEUE_LEN: u64 = 1024;
 pub const LEGACY: usize = 1;
@@ -27,7 +28,8 @@ pub struct Stream {
     pub id: usize,
     pub context: &'static Context,
     pub kind: Kind,
-    pub capturing: AtomicBool,
+    /// What it has captured, while it does.
+    pub capture: Mutex<Option<Vec<Node>>>,
     queue: Watched<Queue>,
     finished: Watched<u64>,
 }
@@ -86,12 +88,12 @@ pub fn refuse_in_host_function() {
 
 impl Stream {
     pub fn new(context: &'static Context, kind: Kind) -> Arc<Self> {
-        let (capturing, queue, finished) = Default::default();
+        let (capture, queue, finished) = Default::default();
         let stream = Arc::new(Self {
             id: handles::fresh(),
             context,
             kind,
-            capturing,
+            capture,
             queue,
             finished,
         });
@@ -134,7 +136,7 @@ impl Stream {
     }
 
     pub fn refuse_capture(&self) -> Status {
-        if self.capturing.load(SeqCst) {
+        if self.is_capturing() {
             Err(Error::STREAM_CAPTURE_UNSUPPORTED)
         } else {
             Ok(())

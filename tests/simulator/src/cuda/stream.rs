@@ -6,7 +6,6 @@ use super::{Error, Status};
 use crate::ffi::Out;
 use crate::memory::Span;
 use std::cell::Cell;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 const NON_BLOCKING: u32 = 1;
@@ -159,40 +158,6 @@ extern "C" fn cuStreamWriteValue32(stream: usize, address: u64, value: u32, flag
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamWaitValue32(stream: usize, address: u64, value: u32, flags: u32) -> Status {
     cuStreamWaitValue32_v2(stream, address, value, flags)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamBeginCapture_v2(stream: usize, _mode: u32) -> Status {
-    let stream = Stream::resolve("cuStreamBeginCapture", stream);
-    if stream.kind == Kind::Legacy {
-        return Err(Error::STREAM_CAPTURE_UNSUPPORTED);
-    }
-    if stream.capturing.swap(true, SeqCst) {
-        Err(Error::ILLEGAL_STATE)
-    } else {
-        Ok(())
-    }
-}
-
-/// Nothing can be captured, so there is no graph.
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamEndCapture(stream: usize, graph: Out<usize>) -> Status {
-    graph.set_unless_null(0);
-    let was_capturing = Stream::resolve("cuStreamEndCapture", stream)
-        .capturing
-        .swap(false, SeqCst);
-    was_capturing.then_some(()).ok_or(Error::ILLEGAL_STATE)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamIsCapturing(stream: usize, out: Out<u32>) -> Status {
-    out.set(
-        Stream::resolve("cuStreamIsCapturing", stream)
-            .capturing
-            .load(SeqCst)
-            .into(),
-    );
-    Ok(())
 }
 
 #[unsafe(no_mangle)]

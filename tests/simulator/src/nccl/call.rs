@@ -127,6 +127,7 @@ pub struct Arguments {
     pub root: i32,
 }
 
+#[derive(Clone)]
 pub struct Call {
     pub kind: Kind,
     /// Empty where this rank does not use the buffer.

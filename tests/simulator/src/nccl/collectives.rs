@@ -27,11 +27,6 @@ fn enqueue(comm: usize, stream: usize, arguments: Arguments) -> Status {
             "{}: wrong device: a stream of device {on} is given to a comm of device {wanted}",
             kind.name()
         );
-        require!(
-            stream.refuse_capture().is_ok(),
-            "{} on a stream that is being captured",
-            kind.name()
-        );
         match kind {
             Kind::Send | Kind::Receive => group.launch_of(&comm).add(call, stream),
             _ if call.piece == 0 => {}

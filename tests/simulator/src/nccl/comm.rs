@@ -30,6 +30,8 @@ pub struct Comm {
     pub roster: OnceLock<Roster>,
     /// What `ncclCommGetAsyncError` reports.
     pub status: Watched<Status>,
+    /// Its launches that graphs hold.
+    pub graphs: Watched<usize>,
     pub state: Mutex<State>,
     /// The thread inside, and how many times.
     occupant: Mutex<Option<(ThreadId, usize)>>,
@@ -97,6 +99,7 @@ impl Comm {
             mailbox: Mailbox::open(),
             roster: OnceLock::new(),
             status: Watched::new(Ok(())),
+            graphs: Watched::new(0),
             state: Mutex::default(),
             occupant: Mutex::new(None),
         });

@@ -9,7 +9,7 @@ use crate::net::{Lost, Topic, append, detach};
 use crate::wait::{Task, all, block_on};
 use std::sync::Arc;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Kernel {
     pub collectives: Vec<Collective>,
     pub transfers: Vec<Transfer>,
@@ -19,6 +19,7 @@ pub struct Kernel {
     pub registrations: Vec<Arc<Registration>>,
 }
 
+#[derive(Clone)]
 pub struct Collective {
     pub call: Call,
     pub registered: bool,
@@ -31,6 +32,7 @@ pub enum Direction {
     Receive,
 }
 
+#[derive(Clone)]
 pub struct Transfer {
     pub direction: Direction,
     pub peer: usize,
@@ -110,7 +112,7 @@ impl Transfer {
             return Ok(());
         }
         let mut values = comm.mailbox.receive(peer, data).await?;
-        let registered = detach(&mut values) == [1] || self.registered;
+        let registered = detach(&mut values) == [1] && self.registered;
         require!(
             values.len() == span.len || !registered,
             "ranks disagree on a registered buffer: rank {} sends {} bytes and rank {} receives {}",
@@ -169,7 +171,7 @@ impl Collective {
         Ok(())
     }
 
-    /// Rank 0 works out everyone's result. Ranks that differ in collective or root hang, and those
+    /// Rank 0 works out everyone's result. Ranks that differ in collective, root or registration hang, and those
     /// that differ in anything else get junk.
     fn answer(&self, mut inputs: Vec<Vec<u8>>) -> Option<Vec<Vec<u8>>> {
         let Call {
@@ -181,18 +183,24 @@ impl Collective {
                 .iter()
                 .position(|call| call[..fields] != calls[0][..fields])
         };
-        if let Some(rank) =
-            differs(3).filter(|_| calls.iter().any(|[.., registered]| *registered == 1))
-        {
-            misuse!(
-                "ranks disagree on a registered buffer: rank 0 calls {} with {piece} bytes, and rank {rank} another collective, root or size ({} bytes)",
-                kind.name(),
-                calls[rank][2]
+        // Only kernels on registered buffers tell each other their addresses.
+        let registered: Vec<_> = (0..calls.len())
+            .filter(|&rank| calls[rank][5] == 1)
+            .collect();
+        for pair in registered.windows(2) {
+            let (one, other) = (calls[pair[0]], calls[pair[1]]);
+            require!(
+                one[..3] == other[..3],
+                "ranks disagree on a registered buffer: rank {} has {} bytes, and rank {} another collective, root or size ({} bytes)",
+                pair[0],
+                one[2],
+                pair[1],
+                other[2]
             );
         }
         let ranks = inputs.len();
         match kind {
-            _ if differs(2).is_some() => None,
+            _ if differs(2).is_some() || registered.len() % ranks != 0 => None,
             _ if differs(5).is_some() => Some(vec![Vec::new(); ranks]),
             Kind::Broadcast => Some(vec![inputs.swap_remove(root); ranks]),
             Kind::AllGather => Some(vec![inputs.concat(); ranks]),

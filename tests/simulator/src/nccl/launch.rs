@@ -5,6 +5,7 @@ use super::call::{Call, Kind, Reduction};
 use super::comm::Comm;
 use super::kernel::{Collective, Direction, Kernel, Transfer};
 use super::{Status, registration};
+use crate::cuda;
 use crate::cuda::context::Context;
 use crate::cuda::queue::{Mark, Stream};
 use crate::memory::Span;
@@ -207,19 +208,55 @@ impl Launch {
                 "a send to self and its receive must be in one group"
             ));
         }
-        let previous = comm.state.lock().launches.number(&mut kernel);
         let (first, others) = streams.split_first().expect("every call has a stream");
-        let joined = others
-            .iter()
-            .flat_map(|stream| stream.implicit_waits().into_iter().chain([stream.tail()]));
-        let owner = comm.clone();
-        let mark =
-            first.enqueue_after(joined.chain(previous).collect(), move || kernel.run(&owner))?;
-        comm.state.lock().launches.last = Some(mark.clone());
-        for stream in others {
-            stream.enqueue_after(vec![mark.clone()], || ())?;
+        if !first.is_capturing() {
+            return Ok(start(&comm, kernel, first, others)?);
         }
-        Ok(())
+        require!(others.is_empty(), "the simulator captures only one stream");
+        // NCCL undoes a graph's hold on them by itself.
+        kernel.registrations.clear();
+        let owner = InGraph::new(&comm);
+        let node = move |stream: &Arc<Stream>| owner.replay(&kernel, stream);
+        Ok(first.run_or_capture(Arc::new(node))?)
+    }
+}
+
+fn start(
+    comm: &Arc<Comm>,
+    mut kernel: Kernel,
+    first: &Arc<Stream>,
+    others: &[Arc<Stream>],
+) -> cuda::Status {
+    let previous = comm.state.lock().launches.number(&mut kernel);
+    let joined = others
+        .iter()
+        .flat_map(|stream| stream.implicit_waits().into_iter().chain([stream.tail()]));
+    let owner = comm.clone();
+    let mark = first.enqueue_after(joined.chain(previous).collect(), move || kernel.run(&owner))?;
+    comm.state.lock().launches.last = Some(mark.clone());
+    for stream in others {
+        stream.enqueue_after(vec![mark.clone()], || ())?;
+    }
+    Ok(())
+}
+
+/// A graph's hold on a comm, which finalize, destroy and abort wait for.
+struct InGraph(Arc<Comm>);
+
+impl InGraph {
+    fn new(comm: &Arc<Comm>) -> Self {
+        comm.graphs.update(|graphs| *graphs += 1);
+        Self(comm.clone())
+    }
+
+    fn replay(&self, kernel: &Kernel, stream: &Arc<Stream>) -> cuda::Status {
+        start(&self.0, kernel.clone(), stream, &[])
+    }
+}
+
+impl Drop for InGraph {
+    fn drop(&mut self) {
+        self.0.graphs.update(|graphs| *graphs -= 1);
     }
 }
 
@@ -270,10 +307,10 @@ pub fn one_rank(call: Call, stream: &Arc<Stream>) -> Status {
         "{}: wrong device: a comm of one rank on device {device} is used while {current} is current",
         input.user
     );
-    stream.enqueue(move || {
+    stream.enqueue_capturable(move || {
         let mut values = input.read();
         output.check_on(device);
-        if let Some(scalar) = scalar {
+        if let Some(scalar) = &scalar {
             values.truncate(bytes_scaled(input.len, element.size()));
             element.scale(&mut values, &scalar.read(device));
         }

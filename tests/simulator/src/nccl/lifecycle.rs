@@ -35,6 +35,17 @@ pub async fn drain(comm: &Comm) {
     }
 }
 
+/// Waits for the comm's kernels and graphs. After a revoke NCCL does not, and frees what graphs use.
+async fn finish(comm: &Comm) {
+    let has_no_graph = |graphs: &mut usize| (*graphs == 0).then_some(());
+    require!(
+        !comm.state.lock().revoked || comm.graphs.peek(|graphs| *graphs == 0),
+        "use after free: a revoked comm is freed before its graphs"
+    );
+    drain(comm).await;
+    until(|| comm.graphs.watch(has_no_graph)).await;
+}
+
 /// The comms to free now: all of this process's ranks if this is the last of them, else none.
 fn retire(comm: Arc<Comm>) -> Vec<Arc<Comm>> {
     let Some(roster) = comm.roster.get() else {
@@ -75,7 +86,7 @@ async fn reclaim(comm: Arc<Comm>, call: &str) -> Status {
     }
     let freed = retire(comm);
     for comm in &freed {
-        drain(comm).await;
+        finish(comm).await;
     }
     freed.iter().for_each(|comm| comm.mailbox.close());
     Ok(())
@@ -93,7 +104,7 @@ extern "C" fn ncclCommFinalize(comm: usize) -> Status {
             return Err(Error::INVALID_ARGUMENT);
         }
         group.defer(Phase::Setup, None, async move {
-            drain(&comm).await;
+            finish(&comm).await;
             Ok(())
         });
         Ok(())

@@ -20,6 +20,9 @@ pub enum What {
     Window,
     Offset,
     WindowCount,
+    Grouping,
+    Captured,
+    Replay,
 }
 
 pub fn run(what: What) -> Result<()> {
@@ -57,6 +60,22 @@ pub fn run(what: What) -> Result<()> {
             &mut windows[0].slice_mut(1024 * odd..1024 * (odd + 1))?,
             Op::Sum,
         ),
+        (What::Grouping, true) => {
+            let [one, other] = &mut windows;
+            nccl::group(|g| {
+                g.on(&comm).all_reduce_in_place(one, Op::Sum)?;
+                g.on(&comm).all_reduce_in_place(other, Op::Sum)
+            })
+        }
+        (What::Captured, _) => {
+            let op = [Op::Sum, Op::Max][odd];
+            comm.capture(&mut plain, |on, plain| on.all_reduce_in_place(*plain, op))
+                .map(drop)
+        }
+        (What::Replay, _) => {
+            let barrier = || comm.capture((), |on, ()| on.stream_barrier());
+            [barrier()?, barrier()?][odd].replay()
+        }
         (_, false) => comm.all_reduce_in_place(&mut plain, Op::Sum),
     };
     Report::print(

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use nccl::cudarc::driver::CudaContext;
-use nccl::{Comm, Config, Op};
+use nccl::{Comm, Config, OnStream, Op};
 use nccl_tests::report::Report;
 
-use crate::{checked_sum, failure_of, harm, job_rank};
+use crate::{checked_sum, failure_of, harm, job_rank, on_threads};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum How {
@@ -29,6 +29,9 @@ pub struct Lose {
     /// Works on a window
     #[arg(long)]
     window: bool,
+    /// Is lost while the others replay a graph
+    #[arg(long)]
+    graph: bool,
 }
 
 /// A comm of all ranks whose timeout may be too short for starting a job.
@@ -71,6 +74,8 @@ impl Lose {
     fn work<K>(&self, comm: &Comm, mut values: nccl::Buffer<u32, K>) -> Result<()> {
         let (rank, processes) = (comm.rank(), harm::processes(comm)?);
         (0..3).try_for_each(|_| checked_sum(comm, &mut values))?;
+        let sum = |on: OnStream<'_>, _: &mut ()| on.all_reduce_in_place(&mut values, Op::Sum);
+        let mut graph = self.graph.then(|| comm.capture((), sum)).transpose()?;
         // A slow rank may hear of the loss before it is out of this.
         let met = comm.exchange(&[]).map_err(Into::into);
         if rank == self.victim {
@@ -88,11 +93,11 @@ impl Lose {
         }
 
         Report::print(rank, "waiting", "");
-        Report::print(
-            rank,
-            "named",
-            failure_of(met.and_then(|_| checked_sum(comm, &mut values)))?,
-        );
+        let work = |_| match &mut graph {
+            Some(graph) => Ok(graph.replay().and_then(|()| comm.wait())?),
+            None => checked_sum(comm, &mut values),
+        };
+        Report::print(rank, "named", failure_of(met.and_then(work))?);
         let recovery = comm.recover()?;
         checked_sum(&recovery.comm, &mut recovery.comm.alloc(1024)?)?;
         Report::print(rank, "recovered", format_args!("{:?}", recovery.ranks));
@@ -276,17 +281,10 @@ pub fn mesh() -> Result<()> {
 }
 
 pub fn stalled_thread(ranks: usize) -> Result<()> {
-    let gpus = nccl::device_count()?;
-    let contexts: Vec<_> = (0..ranks)
-        .map(|rank| CudaContext::new(rank % gpus))
-        .collect::<Result<_, _>>()?;
-    let comms = Comm::from_contexts(
-        &contexts,
-        &Config::new()
-            .timeout(Duration::from_secs(5))
-            .symmetric_kernels(true),
-    )?;
-    let run = |comm: &Comm| -> Result<()> {
+    let config = Config::new()
+        .timeout(Duration::from_secs(5))
+        .symmetric_kernels(true);
+    on_threads(ranks, &config, |comm| {
         let mut window = comm.window(1024)?;
         checked_sum(comm, &mut window)?;
         comm.exchange(&[])?;
@@ -303,11 +301,5 @@ pub fn stalled_thread(ranks: usize) -> Result<()> {
         comm.stream().synchronize()?;
         Report::print(comm.rank(), "released", "");
         Ok(())
-    };
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = comms.iter().map(|comm| scope.spawn(|| run(comm))).collect();
-        threads
-            .into_iter()
-            .try_for_each(|thread| thread.join().unwrap())
     })
 }

@@ -6,12 +6,14 @@ mod disagreement;
 mod endurance;
 mod harm;
 mod loss;
+mod overrun;
 mod schedule;
 mod timing;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use nccl::{Comm, Op};
+use nccl::cudarc::driver::CudaContext;
+use nccl::{Comm, Config, Op};
 
 #[derive(Parser)]
 enum Scenario {
@@ -42,6 +44,8 @@ enum Scenario {
     StalledThread { ranks: usize },
     /// The last rank makes a call that differs
     Disagree { what: disagreement::What },
+    /// Two ranks that are threads disagree on a call that writes straight into the other's memory
+    Overrun { call: overrun::Call },
     /// A seeded fault at a seeded moment
     Schedule { seed: u64 },
     /// Healthy work that must raise no alarm and leak nothing
@@ -63,6 +67,7 @@ fn main() -> Result<()> {
         Scenario::Mesh => loss::mesh(),
         Scenario::StalledThread { ranks } => loss::stalled_thread(ranks),
         Scenario::Disagree { what } => disagreement::run(what),
+        Scenario::Overrun { call } => overrun::run(call),
         Scenario::Schedule { seed } => schedule::run(seed),
         Scenario::Endure { work, rounds } => endurance::run(work, rounds),
     }
@@ -75,6 +80,25 @@ fn launched(variable: &str) -> usize {
 
 fn job_rank() -> usize {
     launched("NCCL_RS_RANK")
+}
+
+/// Runs a job whose ranks are threads of this process.
+fn on_threads(
+    ranks: usize,
+    config: &Config,
+    run: impl Fn(&Comm) -> Result<()> + Sync,
+) -> Result<()> {
+    let gpus = nccl::device_count()?;
+    let contexts: Vec<_> = (0..ranks)
+        .map(|rank| CudaContext::new(rank % gpus))
+        .collect::<Result<_, _>>()?;
+    let comms = Comm::from_contexts(&contexts, config)?;
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = comms.iter().map(|comm| scope.spawn(|| run(comm))).collect();
+        threads
+            .into_iter()
+            .try_for_each(|thread| thread.join().unwrap())
+    })
 }
 
 /// Sums the ranks' numbers in `values`. A wrong sum that is passed off as right is no `nccl::Error`.

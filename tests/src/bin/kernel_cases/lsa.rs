@@ -9,6 +9,7 @@ use crate::{Case, named};
 pub const CASES: &[Case] = named![
     lsa_and_world_barriers_order_stores,
     low_latency_all_to_all_arrives,
+    a_graph_holds_kernels_and_their_devcomm,
     collectives_on_windows_see_the_kernel_before,
     a_side_stream_and_much_shared_memory,
 ];
@@ -38,6 +39,25 @@ fn lsa_and_world_barriers_order_stores(comm: &Comm) -> Result<()> {
         )?;
     }
     assert_eq!(comm.download(&stale)?, [0]);
+    Ok(())
+}
+
+fn a_graph_holds_kernels_and_their_devcomm(comm: &Comm) -> Result<()> {
+    let dev = comm.dev_comm(Requirements::new().barriers(1))?;
+    let (meet, reverse) = (lsa::Meet::load(&dev)?, lsa::Reverse::load(&dev)?);
+    let mut graph = comm.capture(comm.upload(&[1_u32, 2, 3])?, |on, values| {
+        meet.launch(Grid::new(1, 32).at(on), true)?;
+        reverse.launch(Grid::new(1, 32).shared_bytes(12).at(on), values)?;
+        on.all_reduce_in_place(values, Op::Sum)
+    })?;
+    drop((meet, reverse, dev));
+    comm.reclaim()?;
+    (0..3).try_for_each(|_| graph.replay())?;
+    let factor = comm.size().pow(3) as u32;
+    assert_eq!(
+        comm.download(graph.buffers())?,
+        [3 * factor, 2 * factor, factor]
+    );
     Ok(())
 }
 

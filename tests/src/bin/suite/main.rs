@@ -3,11 +3,13 @@
 mod collectives;
 mod completions;
 mod drop_orders;
+mod graphs;
 mod groups;
 mod lifecycle;
 mod memory;
 mod model;
 mod refusals;
+mod registered;
 mod symmetric;
 
 use std::time::Instant;
@@ -45,7 +47,9 @@ fn run(comm: &Comm, filters: &[String]) -> Result<()> {
         groups::CASES,
         refusals::CASES,
         memory::CASES,
+        registered::CASES,
         completions::CASES,
+        graphs::CASES,
         symmetric::CASES,
         lifecycle::CASES,
         drop_orders::CASES,
@@ -112,6 +116,7 @@ fn main() -> Result<()> {
             c"window",
             c"devcomm",
             c"empty group",
+            c"graph",
             c"stream",
             c"event",
         ] {

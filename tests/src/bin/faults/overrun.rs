@@ -1,0 +1,75 @@
+//! Jobs whose ranks disagree on memory that they write into directly, after a long agreement.
+
+use std::sync::Barrier;
+
+use anyhow::{Result, ensure};
+use nccl::{Buffer, Comm, Config, Op};
+use nccl_tests::report::Report;
+
+use crate::{failure_of, on_threads};
+
+/// The calls use the first `SMALL` or `LARGE` elements, and the rest must stay as it is.
+const SMALL: usize = 1 << 19;
+const LARGE: usize = 4 * SMALL;
+const UNTOUCHED: u32 = 0x600d;
+/// Enough for the library to stop checking a call beforehand.
+const AGREED_CALLS: usize = 140;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Call {
+    AllReduce,
+    Transfer,
+    Window,
+    Replay,
+}
+
+/// Both ranks repeat the large call. Then rank 1 makes the small one, and goes on as before.
+pub fn run(call: Call) -> Result<()> {
+    let both = Barrier::new(2);
+    on_threads(2, &Config::new(), |comm| {
+        if let Call::Window = call {
+            return disagree(comm, call, comm.window(2 * LARGE)?, &both);
+        }
+        let mut values = comm.alloc(2 * LARGE)?;
+        values.register(comm)?;
+        disagree(comm, call, values, &both)
+    })
+}
+
+fn disagree<K>(comm: &Comm, call: Call, mut values: Buffer<u32, K>, both: &Barrier) -> Result<()> {
+    // The small calls are on the second half, which nothing else of rank 1's uses.
+    let ranges = [0..LARGE, LARGE..LARGE + SMALL];
+    let mut graphs = Vec::new();
+    for range in ranges.iter().filter(|_| matches!(call, Call::Replay)) {
+        let mut part = values.slice_mut(range.clone())?;
+        graphs.push(comm.capture((), |on, ()| on.all_reduce_in_place(&mut part, Op::Max))?);
+    }
+    let (stream, own) = (comm.stream(), UNTOUCHED + 1 - comm.rank() as u32);
+    stream.memcpy_htod(&vec![own; 2 * LARGE], &mut values)?;
+    both.wait();
+    let mut make = |which: usize| -> Result<()> {
+        let mut part = values.slice_mut(ranges[which].clone())?;
+        Ok(match call {
+            Call::AllReduce | Call::Window => comm.all_reduce_in_place(&mut part, Op::Max),
+            Call::Transfer if comm.rank() == 0 => comm.send(&part, 1),
+            Call::Transfer => comm.recv(&mut part, 0),
+            Call::Replay => graphs[which].replay(),
+        }?)
+    };
+    (0..AGREED_CALLS).try_for_each(|_| make(0))?;
+    comm.wait()?;
+    both.wait();
+
+    let differed = [comm.rank(), 0, 0].into_iter().try_for_each(make);
+    let error = failure_of(differed.and_then(|()| Ok(comm.wait()?)))?;
+    Report::print(comm.rank(), "named", error);
+    stream.synchronize()?;
+    both.wait();
+    let beyond = stream.clone_dtoh(&values.slice(LARGE + SMALL..)?)?;
+    ensure!(
+        beyond.iter().all(|&value| value == own),
+        "WRONG RESULT: an overrun"
+    );
+    Report::print(comm.rank(), "intact", "");
+    Ok(())
+}

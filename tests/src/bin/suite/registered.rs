@@ -1,0 +1,93 @@
+//! Calls on memory that peers write into: they do not wait for the peers, and stay right.
+
+use anyhow::Result;
+use nccl::{Buffer, Comm, Op};
+
+use crate::{neighbours, rank_sum, twin};
+
+crate::cases![
+    registered_calls_wait_for_no_peer,
+    a_loop_is_right_before_and_after_it_is_foreseen,
+    a_repeated_large_call_on_a_window_waits_for_no_peer,
+];
+
+/// Large enough for NCCL to use a registration.
+const LEN: usize = 1 << 19;
+
+/// Rank 0 makes `calls` while the others wait for it on another comm, so they must not block.
+fn ahead_of_the_others(
+    comm: &Comm,
+    aside: &Comm,
+    mut calls: impl FnMut() -> Result<()>,
+) -> Result<()> {
+    if comm.rank() == 0 {
+        calls()?;
+        aside.exchange(&[])?;
+    } else {
+        aside.exchange(&[])?;
+        calls()?;
+    }
+    Ok(comm.wait()?)
+}
+
+fn registered(comm: &Comm) -> Result<[Buffer<u32>; 3]> {
+    let mut pool = comm.upload(&vec![comm.rank() as u32 + 1; 3 * LEN])?;
+    pool.register(comm)?;
+    comm.exchange(&[])?;
+    Ok(pool
+        .split(&[LEN; 3])?
+        .try_into()
+        .expect("it has three parts"))
+}
+
+fn step(comm: &Comm, [mine, sum, passed]: &mut [Buffer<u32>; 3], len: usize) -> Result<()> {
+    let (next, previous) = neighbours(comm);
+    let (mine, mut passed) = (mine.slice(..len)?, passed.slice_mut(..len)?);
+    comm.all_reduce(&mine, &mut sum.slice_mut(..len)?, Op::Sum)?;
+    Ok(nccl::group(|g| {
+        g.on(comm).send(&mine, next)?;
+        g.on(comm).recv(&mut passed, previous)
+    })?)
+}
+
+fn registered_calls_wait_for_no_peer(aside: &Comm) -> Result<()> {
+    let comm = twin(aside)?;
+    let mut buffers = registered(&comm)?;
+    let mut calls = || (0..4).try_for_each(|less| step(&comm, &mut buffers, LEN - less));
+    // NCCL itself blocks while it connects.
+    calls()?;
+    comm.wait()?;
+    ahead_of_the_others(&comm, aside, calls)
+}
+
+fn a_loop_is_right_before_and_after_it_is_foreseen(aside: &Comm) -> Result<()> {
+    let comm = twin(aside)?;
+    let mut buffers = registered(&comm)?;
+    for (calls, len) in [(1, LEN), (130, LEN), (2, LEN), (1, LEN - 5), (1, LEN)] {
+        for output in &mut buffers[1..] {
+            comm.stream().memset_zeros(output)?;
+        }
+        let mut steps = || (0..calls).try_for_each(|_| step(&comm, &mut buffers, len));
+        match calls {
+            2 => ahead_of_the_others(&comm, aside, steps)?,
+            _ => steps()?,
+        }
+        let expected = [rank_sum(&comm), neighbours(&comm).1 as u32 + 1];
+        for (output, expected) in buffers[1..].iter().zip(expected) {
+            let values = comm.download(output)?;
+            assert!(values[..len].iter().all(|&value| value == expected));
+            assert!(values[len..].iter().all(|&value| value == 0));
+        }
+        comm.exchange(&[])?;
+    }
+    Ok(())
+}
+
+fn a_repeated_large_call_on_a_window_waits_for_no_peer(aside: &Comm) -> Result<()> {
+    let comm = twin(aside)?;
+    let mut window = comm.window::<u32>(LEN)?;
+    let mut call = || Ok(comm.all_reduce_in_place(&mut window, Op::Max)?);
+    call()?;
+    comm.wait()?;
+    ahead_of_the_others(&comm, aside, call)
+}
