@@ -1,5 +1,9 @@
 //! One comm's host channel.
 
+mod admission;
+mod opening;
+mod scouts;
+
 use std::{
     collections::{HashMap, HashSet},
     fmt,
@@ -9,15 +13,14 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
-    Cause, Error, Failure, Mark, Options, Placement, Recorder, UniqueId,
+    Cause, Error, Failure, Mark, Options, Recorder,
     digest::mix,
     engine::{FLOOD_LIMIT, Kin, Plan, Roster, Status, Step},
-    net::{Identity, Network, Secret, allow_connections},
     node::Node,
-    rendezvous::{self, Admission, Deadline, Directory, Host, Invitation, check_rank},
-    vars::Vars,
+    rendezvous::{Occasion, check_rank},
     wire::Id,
 };
 
@@ -36,6 +39,10 @@ pub struct Channel {
     status: Arc<Status>,
     recorder: Mutex<Option<Recorder>>,
     offspring: Mutex<Offspring>,
+    /// The meeting that restarted ranks would return to.
+    origin: Option<Occasion>,
+    newcomers: Vec<usize>,
+    scouts: Mutex<Option<scouts::Scouts>>,
 }
 
 /// How often each list of ranks was made into a comm, so that each gets an id of its own.
@@ -49,103 +56,6 @@ struct Offspring {
 }
 
 impl Channel {
-    /// Meets the other ranks at `id`'s meeting point. Every rank of the job must call it.
-    #[track_caller]
-    pub fn join(id: &UniqueId, rank: usize, size: usize, o: &Options) -> Result<Self, Error> {
-        check_rank(rank, size)?;
-        let network = Network::new(&Vars::of_this_process())?;
-        let (invitation, deadline) = (Invitation::from(id), Deadline::after(o.timeout));
-        Self::admit(
-            rendezvous::attend(&invitation, &network, rank, size, deadline)?,
-            o,
-        )
-    }
-
-    /// Meets the other ranks that the launcher started. A job may do so several times, in the
-    /// same order on all ranks.
-    #[track_caller]
-    pub fn from_placement(p: &Placement, o: &Options) -> Result<Self, Error> {
-        check_rank(p.rank, p.size)?;
-        let deadline = Deadline::after(o.timeout);
-        let invitation = rendezvous::locate(p, deadline)?;
-        Self::admit(
-            rendezvous::attend(&invitation, &p.network, p.rank, p.size, deadline)?,
-            o,
-        )
-    }
-
-    /// The channels of a job whose ranks are all in this process, in rank order.
-    pub fn in_process(size: usize, o: &Options) -> Result<Vec<Self>, Error> {
-        check_rank(0, size)?;
-        let network = Network::new(&Vars::of_this_process())?;
-        let ip = network.loopback();
-        allow_connections(size.saturating_mul(2 * size));
-        let listeners = (0..size)
-            .map(|_| network.listen(ip))
-            .collect::<Result<Vec<_>, _>>()?;
-        let ranks = listeners
-            .iter()
-            .map(|(_, address)| (0, address.port()))
-            .collect();
-        let secret = Secret::random();
-        let directory = Directory {
-            salt: secret,
-            hosts: vec![Host::this_one(ip)],
-            ranks,
-        };
-        let start = |(rank, (listener, _))| {
-            let (me, directory) = (Identity { secret, rank }, directory.clone());
-            Self::start(
-                Admission {
-                    me,
-                    listener,
-                    directory,
-                },
-                o,
-            )
-        };
-        let channels = listeners
-            .into_iter()
-            .enumerate()
-            .map(start)
-            .collect::<Result<Vec<_>, _>>()?;
-        channels.iter().for_each(Self::await_connections);
-        Ok(channels)
-    }
-
-    #[track_caller]
-    fn admit(admission: Admission, o: &Options) -> Result<Self, Error> {
-        let channel = Self::start(admission, o)?;
-        // Nobody, least of all the meeting point's owner, may leave before all have their verdict.
-        channel.all_gather("join", &[])?;
-        channel.await_connections();
-        Ok(channel)
-    }
-
-    fn start(
-        Admission {
-            me,
-            listener,
-            directory,
-        }: Admission,
-        o: &Options,
-    ) -> Result<Self, Error> {
-        // A rank may send to any other.
-        allow_connections(directory.size());
-        let directory = Arc::new(directory);
-        let members = (0..directory.size()).collect();
-        let roster = Roster::new(&o.name, me.rank, members, directory.clone());
-        let id = me.secret.label("comm");
-        Node::start(me, listener, directory, |node| {
-            Self::open(node, id, Kin::First, roster, o)
-        })
-    }
-
-    fn await_connections(&self) {
-        self.node
-            .wait_at_most(BRIEFLY, |engine| engine.is_connected(self.id));
-    }
-
     fn open(node: &Arc<Node>, id: Id, kin: Kin, roster: Arc<Roster>, o: &Options) -> Self {
         let (recorder, ring) = Recorder::new(node.clone(), id);
         let plan = Plan {
@@ -169,7 +79,31 @@ impl Channel {
             status,
             recorder,
             offspring,
+            origin: None,
+            newcomers: Vec::new(),
+            scouts: Mutex::new(None),
         }
+    }
+
+    /// Opens the channel that takes over from this one.
+    fn succeed(&self, id: Id, roster: Arc<Roster>, o: &Options) -> Self {
+        self.recall_scouts();
+        let mut successor = Self::open(&self.node, id, Kin::Successor(self.id), roster, o);
+        successor.origin = self.origin.clone();
+        successor
+    }
+
+    /// Refuses `call` if this is a [`borrowed`](Self::borrowed) channel.
+    pub fn require_peers(&self, call: &'static str) -> Result<(), Error> {
+        match self.is_borrowed() {
+            true => Err(Error::Borrowed(call)),
+            false => Ok(()),
+        }
+    }
+
+    /// Whether it was made by [`borrowed`](Self::borrowed).
+    pub fn is_borrowed(&self) -> bool {
+        self.roster.is_borrowed
     }
 
     /// This process's rank in the comm.
@@ -203,6 +137,7 @@ impl Channel {
     /// a failure, and at the timeout with a failure that names who is missing.
     #[track_caller]
     pub fn all_gather(&self, what: &'static str, mine: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
+        self.require_peers(what)?;
         let limit = GATHER_BYTES / self.size();
         if mine.len() > limit {
             return Err(Error::TooLarge {
@@ -227,6 +162,20 @@ impl Channel {
         parts
             .flatten()
             .ok_or_else(|| self.fail(Cause::Aborted).into())
+    }
+
+    /// Like [`all_gather`](Self::all_gather), for values.
+    #[track_caller]
+    pub fn gather<T: Serialize + DeserializeOwned>(
+        &self,
+        what: &'static str,
+        mine: &T,
+    ) -> Result<Vec<T>, Error> {
+        let garbled = |_| Error::Garbled(what);
+        let all = self.all_gather(what, &postcard::to_stdvec(mine).map_err(garbled)?)?;
+        all.iter()
+            .map(|bytes| postcard::from_bytes(bytes).map_err(garbled))
+            .collect()
     }
 
     /// The channel of a split child, whose rank `i` is this comm's `ranks[i]`. Its members call it
@@ -257,13 +206,7 @@ impl Channel {
             mix(self.id, [2]),
             ranks,
         );
-        Ok(Self::open(
-            &self.node,
-            id,
-            Kin::Successor(self.id),
-            roster,
-            o,
-        ))
+        Ok(self.succeed(id, roster, o))
     }
 
     /// Another channel of the same ranks, which all must call this equally often. It waits for
@@ -275,6 +218,7 @@ impl Channel {
     }
 
     fn select(&self, ranks: &[usize], o: &Options) -> Result<Arc<Roster>, Error> {
+        self.require_peers("a new comm")?;
         let mut seen = HashSet::new();
         for &rank in ranks {
             check_rank(rank, self.size())?;
@@ -300,6 +244,7 @@ impl Channel {
     /// [`Error::Excluded`] if the others went on without this rank, and [`Error::NoMajority`] if
     /// those in reach are no more than half of the ranks that are not proven dead.
     pub fn recover(&self, o: &Options) -> Result<(Self, Vec<Option<usize>>), Error> {
+        self.require_peers("recover")?;
         self.node
             .with(|engine| engine.start_recovery(self.id, o.timeout))?;
         let outcome = self.node.wait(|engine| engine.recovery_outcome(self.id));
@@ -316,10 +261,7 @@ impl Channel {
         );
         let id = next_id(&mut HashMap::new(), mix(self.id, [3]), &ranks);
         let roster = self.select(&ranks, o)?;
-        Ok((
-            Self::open(&self.node, id, Kin::Successor(self.id), roster, o),
-            map,
-        ))
+        Ok((self.succeed(id, roster, o), map))
     }
 
     /// The comm's first failure, if it has failed.
@@ -393,8 +335,9 @@ impl Channel {
     /// Tells the ranks on this host that this rank's program knows of the failure, and waits up to
     /// `limit` until each has said the same or is gone. One that was named as stalled is not waited for.
     pub fn brace_with_host(&self, limit: Duration) {
-        let beside =
-            |&rank: &usize| rank != self.rank() && self.host(rank) == self.host(self.rank());
+        let beside = |&rank: &usize| {
+            !self.is_borrowed() && rank != self.rank() && self.host(rank) == self.host(self.rank())
+        };
         let mut ranks: Vec<_> = (0..self.size()).filter(beside).collect();
         self.node.with(|engine| engine.brace(self.id, &ranks));
         if let Some(failure) = self

@@ -33,6 +33,9 @@ pub enum Error {
         /// The most that one rank may give.
         limit: usize,
     },
+    /// What a rank sent for this call cannot be read.
+    #[error("{0}: the ranks run different builds of this crate")]
+    Garbled(&'static str),
     /// The operating system refused something.
     #[error("cannot {action}: {error}")]
     Io {
@@ -68,6 +71,26 @@ pub enum Error {
     /// `recover` was called twice on one channel.
     #[error("this comm has been recovered already: use the comm that was returned")]
     AlreadyRecovered,
+    /// A restarted rank was not let back in.
+    #[error(
+        "restarted rank {rank} was not admitted within {limit:?}: \
+         its job has ended, or does not call `admit`"
+    )]
+    NotAdmitted {
+        /// The rank's number in the job.
+        rank: usize,
+        /// How long it waited.
+        limit: Duration,
+    },
+    /// `admit` was called on a comm that restarted ranks cannot find.
+    #[error(
+        "admit: restarted ranks return only to a comm from `from_env`, \
+         or to what `recover`, `shrink` or `admit` made of one"
+    )]
+    NoWayBack,
+    /// This call needs the host channel, which a borrowed comm lacks.
+    #[error("{0}: this cannot work on a borrowed comm, whose ranks have no host channel")]
+    Borrowed(&'static str),
     /// A folder with no readable flight record.
     #[error("{0}")]
     Trace(String),

@@ -71,6 +71,8 @@ pub struct Failure {
     pub(crate) comm: String,
     pub(crate) culprits: Vec<Culprit>,
     pub(crate) operation: Option<String>,
+    #[serde(default)]
+    pub(crate) is_borrowed: bool,
 }
 
 impl Failure {
@@ -80,7 +82,8 @@ impl Failure {
         &self.comm
     }
 
-    /// The ranks to blame, in [`comm`](Self::comm). Empty if a wait timed out with nobody behind.
+    /// The ranks to blame, in [`comm`](Self::comm). Empty if a wait timed out with nobody
+    /// behind, or on a borrowed comm.
     pub fn ranks(&self) -> Vec<usize> {
         self.culprits.iter().map(|c| c.rank).collect()
     }
@@ -121,6 +124,11 @@ impl fmt::Display for Failure {
             Cause::Left => write!(f, "{who} left without making the matching call"),
             Cause::Panicked(text) if text.is_empty() => write!(f, "{who} panicked"),
             Cause::Panicked(text) => write!(f, "{who} panicked: {text}"),
+            Cause::TimedOut { limit } if self.is_borrowed => write!(
+                f,
+                "timed out after {limit:?}; a borrowed comm cannot tell for which rank, \
+                 and only its owner can stop the work"
+            ),
             Cause::TimedOut { limit } if self.culprits.is_empty() => write!(
                 f,
                 "timed out after {limit:?}, though every rank answers and has made its calls"

@@ -44,10 +44,7 @@ pub mod v2_32 {
                 });
             }
             // SAFETY: the signatures are from this release's headers, and it is never unloaded.
-            unsafe { Self::resolve(&library.handle) }.map_err(|symbol| LoadError::MissingSymbol {
-                library: format!("NCCL {loaded}"),
-                symbol: symbol.to_owned(),
-            })
+            unsafe { Self::resolve(&library.handle) }.map_err(|symbol| library.lacks(symbol))
         }
     }
 }

@@ -33,13 +33,36 @@ pub enum LoadError {
         /// What is wrong with it.
         why: Rejection,
     },
-    /// [`load_from`](crate::load_from) came after another library had been loaded.
+    /// A particular library was asked for after another had been loaded.
     #[error("cannot load {}: this process already uses {}", .wanted.display(), .loaded.display())]
     AlreadyLoaded {
         /// The path that was named.
         wanted: PathBuf,
         /// The library in use.
         loaded: PathBuf,
+    },
+    /// [`load_resident`](crate::load_resident) found no NCCL in the process.
+    #[error(
+        "this process has not loaded {}, so it has no comm to borrow. An NCCL that is linked \
+         statically cannot be reached.",
+        crate::loader::FILE_NAME
+    )]
+    NoneResident,
+    /// The NCCL that other code has loaded does not serve.
+    #[error("cannot use {}, which this process has loaded: {why}", .path.display())]
+    Resident {
+        /// Its file.
+        path: PathBuf,
+        /// What is wrong with it.
+        why: Rejection,
+    },
+    /// The loaded NCCL is from before what was asked for.
+    #[error("this needs NCCL {needed} or later, but {loaded} is loaded")]
+    TooOld {
+        /// The release in use.
+        loaded: Version,
+        /// The first release that has it.
+        needed: Version,
     },
     /// The loaded NCCL does not have the device API that was asked for.
     #[error("NCCL {loaded} is loaded, but this needs the device API of NCCL {needed}")]

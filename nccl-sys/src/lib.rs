@@ -13,7 +13,7 @@
 //! ```
 //!
 //! Types and constants keep their C names. The device API's structs at the crate root are those
-//! of NCCL 2.28; [`device`] has one module for each layout.
+//! of NCCL 2.28; [`device`] has one module for each layout. [`later`] has functions of newer releases.
 
 pub mod cache;
 pub mod device;
@@ -21,6 +21,8 @@ mod driver;
 mod error;
 mod initializers;
 mod inspect;
+#[allow(non_snake_case)]
+pub mod later;
 mod library;
 mod loader;
 pub mod search;
@@ -37,7 +39,7 @@ mod generated {
 pub use driver::{Driver, driver_version, probe_driver};
 pub use error::{LoadError, Rejection};
 pub use generated::v2_28::*;
-pub use library::{Library, load, load_from};
+pub use library::{Library, load, load_from, load_resident};
 pub use version::{CudaVersion, ParseVersionError, Version};
 
 /// Reads a path from the environment. A blank variable counts as unset.

@@ -51,15 +51,26 @@ pub fn load() -> Result<&'static Library, LoadError> {
 /// It is an error if that library does not serve, or if another has been loaded already.
 pub fn load_from(path: impl AsRef<Path>) -> Result<&'static Library, LoadError> {
     let wanted = search::named_file(path.as_ref());
-    let library = LIBRARY.get_or_try_init(|| open_named(wanted.clone()))?;
-    let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    if real(&wanted) != real(&library.path) {
-        return Err(LoadError::AlreadyLoaded {
-            wanted,
-            loaded: library.path.clone(),
-        });
-    }
-    Ok(library)
+    LIBRARY
+        .get_or_try_init(|| open_named(wanted.clone()))?
+        .if_at(wanted)
+}
+
+/// Takes the NCCL that other code has loaded into this process, for [`load`] to return from now
+/// on, whatever `NCCL_RS_LIBRARY` says. Only that one may be given the other code's comms.
+///
+/// It is an error if there is none, if it does not serve, or if [`load`] has returned another.
+pub fn load_resident() -> Result<&'static Library, LoadError> {
+    let path = loader::already_loaded().ok_or(LoadError::NoneResident)?;
+    let open = || {
+        Library::open(&Candidate::at(Source::Process, path.clone())).map_err(|why| {
+            LoadError::Resident {
+                path: path.clone(),
+                why,
+            }
+        })
+    };
+    LIBRARY.get_or_try_init(open)?.if_at(path)
 }
 
 fn open_named(path: PathBuf) -> Result<Library, LoadError> {
@@ -92,6 +103,24 @@ impl Library {
             source: candidate.source,
             passed_over: Vec::new(),
         })
+    }
+
+    fn if_at(&self, wanted: PathBuf) -> Result<&Self, LoadError> {
+        let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        if real(&wanted) != real(&self.path) {
+            return Err(LoadError::AlreadyLoaded {
+                wanted,
+                loaded: self.path.clone(),
+            });
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn lacks(&self, symbol: &str) -> LoadError {
+        LoadError::MissingSymbol {
+            library: format!("NCCL {}", self.version),
+            symbol: symbol.to_owned(),
+        }
     }
 
     /// The release, as the library reports it.

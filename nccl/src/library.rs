@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use nccl_sys::{Library, Version, ncclResult_t};
+use nccl_sys::{Library, Version, later, ncclResult_t};
 
 use crate::{Error, NcclError, Result};
 
@@ -38,6 +38,11 @@ pub(crate) fn load() -> Result<&'static Library> {
         return Err(Error::unsupported("init", reason));
     }
     Ok(nccl_sys::load()?)
+}
+
+/// The functions of newer releases, or an error that names the first to have them.
+pub(crate) fn later(call: &'static str, nccl: &'static Library) -> Result<later::Functions> {
+    later::Functions::new(nccl).map_err(|error| Error::unsupported(call, error.to_string()))
 }
 
 /// A C function's name and the error code that it returned.

@@ -40,21 +40,38 @@ impl Environment {
         })
     }
 
-    /// `rank` is the rank in the whole job.
-    pub fn apply(&self, rank: usize, command: &mut Command) {
+    /// Whether the job has ranks on no other host.
+    pub fn is_whole_job(&self) -> bool {
+        self.share.address.is_none()
+    }
+
+    /// Whether `rank` has been restarted and has yet to be admitted.
+    pub fn is_waiting_to_rejoin(&self, rank: usize) -> bool {
+        let address = (self.share.address.iter()).map(|address| ("NCCL_RS_ADDR", address.clone()));
+        nccl_host::Placement::from_vars(self.place(rank).into_iter().chain(address))
+            .is_ok_and(|placement| placement.is_waiting_to_rejoin())
+    }
+
+    fn place(&self, rank: usize) -> [(&'static str, String); 5] {
         let share = &self.share;
-        command.envs([
+        [
             ("NCCL_RS_RANK", rank.to_string()),
             ("NCCL_RS_SIZE", share.job_size.to_string()),
             ("NCCL_RS_LOCAL_RANK", (rank - share.ranks.start).to_string()),
             ("NCCL_RS_LOCAL_SIZE", share.ranks.len().to_string()),
             ("NCCL_RS_SECRET", hex::encode(share.secret)),
-        ]);
+        ]
+    }
+
+    /// `rank` is the rank in the whole job, and `restarts` how often it has been started before.
+    pub fn apply(&self, rank: usize, restarts: u32, command: &mut Command) {
+        command.envs(self.place(rank));
+        command.env("NCCL_RS_RESTARTS", restarts.to_string());
         if self.placement.is_shared() {
             // NCCL refuses two ranks on one GPU only if it takes them to be on one host.
             command.env("NCCL_HOSTID", format!("nccl-rs-rank-{rank}"));
         }
-        if let Some(address) = &share.address {
+        if let Some(address) = &self.share.address {
             command.env("NCCL_RS_ADDR", address);
         } else if self.placement.is_shared() {
             command.envs(LOOPBACK_ONLY.into_iter().filter(|(name, _)| !is_set(name)));

@@ -34,6 +34,10 @@ pub struct Args {
     /// When a rank fails, let the others go on
     #[arg(long)]
     keep_going: bool,
+    /// Start lost ranks again, up to this many times on this host. It implies --keep-going
+    #[arg(long, value_name = "COUNT", default_value = "0", value_parser = parse_restarts)]
+    #[arg(allow_negative_numbers = true, aliases = ["max-restarts", "max_restarts"])]
+    restarts: u32,
     /// How long ranks have to end by themselves after a failure or a signal
     #[arg(long, value_name = "SECONDS", default_value = "3", value_parser = parse_seconds)]
     grace: Duration,
@@ -45,6 +49,17 @@ pub struct Args {
     command: Vec<OsString>,
     #[command(flatten)]
     hosts: hosts::Hosts,
+}
+
+impl Args {
+    fn keeps_going(&self) -> bool {
+        self.keep_going || self.restarts > 0
+    }
+}
+
+fn parse_restarts(text: &str) -> Result<u32> {
+    let count = text.trim().parse().ok();
+    count.with_context(|| format!("expected a whole number, from 0 to {}", u32::MAX))
 }
 
 /// A variable's value without the spaces around it, unless that leaves nothing.

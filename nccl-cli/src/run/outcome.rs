@@ -54,6 +54,7 @@ impl Outcome {
         };
         let mut ranks: Vec<usize> = self.lost.iter().map(|&(rank, _)| rank).collect();
         ranks.sort_unstable();
+        ranks.dedup();
         let ranks: Vec<String> = ranks.iter().map(usize::to_string).collect();
         let plural = if ranks.len() == 1 { "" } else { "s" };
         note!(

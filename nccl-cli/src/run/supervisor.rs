@@ -5,15 +5,18 @@ use std::io::{self, ErrorKind, PipeReader, Read};
 use std::ops::ControlFlow;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{self, Command, ExitStatus, Stdio};
+use std::sync::Mutex;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use nccl_cli::note;
+use nix::errno::Errno;
 use nix::sys::prctl;
 use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::{SigSet, kill};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::{Pid, getpgid, getpgrp, getppid, setpgid};
 
 use super::environment::Environment;
@@ -26,6 +29,9 @@ use super::{Args, output, processes};
 const TERM_LIMIT: Duration = Duration::from_secs(2);
 /// How often deadlines and stopped ranks are looked at.
 const TICK: Duration = Duration::from_millis(100);
+
+/// Keeps the reaper from a child that cannot run its program, which `spawn` must reap itself.
+static STARTING: Mutex<()> = Mutex::new(());
 
 enum Event {
     Exited(Pid, ExitStatus),
@@ -51,9 +57,15 @@ enum Phase {
 
 struct Job<'a> {
     args: &'a Args,
+    environment: Environment,
+    /// The signal mask that ranks start with.
+    mask: SigSet,
     /// The process group of the front and the ranks.
     group: Pid,
     running: HashMap<Pid, usize>,
+    /// How often each rank has been restarted.
+    restarts: HashMap<usize, u32>,
+    restarts_left: u32,
     copiers: Vec<JoinHandle<()>>,
     phase: Phase,
     outcome: Outcome,
@@ -77,17 +89,19 @@ pub fn run(args: &Args, front: PipeReader, mask: SigSet) -> Result<u8> {
         },
     };
     let mut ranks = share.ranks.clone();
-    let environment = Environment::new(args, share)?;
-
     let mut job = Job {
         args,
+        environment: Environment::new(args, share)?,
+        mask,
         group: getpgrp(),
         running: HashMap::new(),
+        restarts: HashMap::new(),
+        restarts_left: args.restarts,
         copiers: Vec::new(),
         phase: Phase::Running,
-        outcome: Outcome::new(args.keep_going),
+        outcome: Outcome::new(args.keeps_going()),
     };
-    match ranks.try_for_each(|rank| job.start(rank, &environment, mask)) {
+    match ranks.try_for_each(|rank| job.start(rank)) {
         Ok(()) => {
             // The ranks stay in the user's group, where the terminal works for them. We leave it,
             // to survive a SIGKILL of the whole group.
@@ -146,21 +160,32 @@ fn listen_to_front(mut front: PipeReader, events: &Sender<Event>) {
 }
 
 fn reap(events: &Sender<Event>) {
-    let mut status = 0;
-    // SAFETY: `status` is valid for writes. nix's `wait` would lose a death by a real-time signal.
-    while let pid @ 1.. = unsafe { libc::wait(&mut status) } {
-        let _ = events.send(Event::Exited(
-            Pid::from_raw(pid),
-            ExitStatus::from_raw(status),
-        ));
+    loop {
+        if waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT) == Err(Errno::ECHILD) {
+            // A rank may yet be restarted.
+            thread::sleep(TICK);
+        }
+        let (_not_starting, mut status) = (STARTING.lock(), 0);
+        // SAFETY: `status` is valid for writes. nix's `wait` would lose a death by a real-time signal.
+        if let pid @ 1.. = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) } {
+            let _ = events.send(Event::Exited(
+                Pid::from_raw(pid),
+                ExitStatus::from_raw(status),
+            ));
+        }
     }
 }
 
 impl Job<'_> {
-    fn start(&mut self, rank: usize, environment: &Environment, mask: SigSet) -> io::Result<()> {
+    fn start(&mut self, rank: usize) -> io::Result<()> {
         let mut command = Command::new(&self.args.command[0]);
         command.args(&self.args.command[1..]);
-        environment.apply(rank, &mut command);
+        let (restarts, mask) = (self.restarts.get(&rank).copied(), self.mask);
+        self.environment
+            .apply(rank, restarts.unwrap_or(0), &mut command);
+        if restarts.is_some() {
+            command.process_group(self.group.as_raw());
+        }
         if rank > 0 {
             command.stdin(Stdio::null());
         }
@@ -175,7 +200,10 @@ impl Job<'_> {
                 Ok(mask.thread_set_mask()?)
             });
         }
-        let child = command.spawn()?;
+        let child = {
+            let _starting = STARTING.lock();
+            command.spawn()?
+        };
         self.running.insert(Pid::from_raw(child.id() as i32), rank);
         if let (Some(stdout), Some(stderr)) = (child.stdout, child.stderr) {
             self.copiers.push(output::tag(rank, stdout, io::stdout())?);
@@ -197,6 +225,8 @@ impl Job<'_> {
             match self.phase {
                 Phase::Running if !self.only_stalled_ranks_are_left() => last_seen_going = now,
                 Phase::Running if now >= last_seen_going + self.args.grace => {
+                    note!("killing the ranks that are stopped or have no job left to rejoin");
+                    (self.restarts_left, last_seen_going) = (0, now);
                     processes::signal(self.running.keys().copied(), SIGKILL);
                 }
                 Phase::Failed { until } if now >= until => {
@@ -225,10 +255,26 @@ impl Job<'_> {
             return self.outcome.fail(shell_status(status));
         }
         self.outcome.record(rank, status);
-        if !status.success() && !self.args.keep_going && matches!(self.phase, Phase::Running) {
+        if !status.success() && !self.args.keeps_going() && matches!(self.phase, Phase::Running) {
             self.phase = Phase::Failed {
                 until: Instant::now() + self.args.grace,
             };
+        }
+        // Once a rank has finished, so has the job.
+        if !self.outcome.any_succeeded() && self.restarts_left > 0 {
+            self.restart(rank);
+        }
+    }
+
+    fn restart(&mut self, rank: usize) {
+        self.restarts_left -= 1;
+        *self.restarts.entry(rank).or_default() += 1;
+        note!(
+            "restarting rank {rank}; restarts left: {}",
+            self.restarts_left
+        );
+        if let Err(error) = self.start(rank) {
+            note!("cannot restart rank {rank}: {error}");
         }
     }
 
@@ -259,12 +305,18 @@ impl Job<'_> {
             && !processes::descendants(&[]).is_empty()
     }
 
-    /// Whether the survivors have finished without the ranks that are left, which are stopped.
-    /// Ctrl-Z does not count: it stops the front too.
+    /// Whether the survivors have finished without the ranks that are left, which are stopped or
+    /// wait to rejoin; or all the job's ranks wait to. Ctrl-Z does not count: it stops the front too.
     fn only_stalled_ranks_are_left(&self) -> bool {
-        self.args.keep_going
-            && self.outcome.any_succeeded()
-            && self.running.keys().all(|&pid| processes::is_stopped(pid))
+        let has_finished = self.outcome.any_succeeded();
+        let is_stalled = |(&pid, &rank): (&Pid, &usize)| {
+            (has_finished && processes::is_stopped(pid))
+                || (self.restarts.contains_key(&rank)
+                    && self.environment.is_waiting_to_rejoin(rank))
+        };
+        self.args.keeps_going()
+            && (has_finished || self.environment.is_whole_job())
+            && self.running.iter().all(is_stalled)
             && !processes::is_stopped(getppid())
     }
 }

@@ -8,6 +8,7 @@ mod comm;
 mod context;
 mod dump;
 mod gather;
+mod handover;
 mod inquiry;
 mod lane;
 mod ledger;

@@ -15,7 +15,9 @@ pub(crate) struct Roster {
     /// The job rank of each rank.
     pub members: Vec<usize>,
     ranks: HashMap<usize, usize>,
-    directory: Arc<Directory>,
+    pub directory: Arc<Directory>,
+    /// The other ranks have no channel, so this one talks to none of them.
+    pub is_borrowed: bool,
 }
 
 impl Roster {
@@ -32,6 +34,19 @@ impl Roster {
             members,
             ranks,
             directory,
+            is_borrowed: false,
+        })
+    }
+
+    /// A roster of all the directory's ranks, of which only `rank` is there.
+    pub fn borrowed(name: &str, rank: usize, directory: Arc<Directory>) -> Arc<Self> {
+        Arc::new(Self {
+            name: name.to_owned(),
+            rank,
+            members: (0..directory.size()).collect(),
+            ranks: [(rank, rank)].into(),
+            directory,
+            is_borrowed: true,
         })
     }
 
@@ -55,7 +70,7 @@ impl Roster {
     }
 
     pub fn host(&self, rank: usize) -> &str {
-        self.directory.host(self.members[rank])
+        &self.directory.host(self.members[rank]).name
     }
 
     pub fn parent(&self) -> Option<usize> {
@@ -69,7 +84,7 @@ impl Roster {
 
     /// The ranks with which this one compares its collectives.
     pub fn partners(&self) -> Vec<usize> {
-        match self.is_small() {
+        match self.is_small() || self.is_borrowed {
             true => self.neighbours(),
             false => self.parent().into_iter().chain(self.children()).collect(),
         }
@@ -83,7 +98,7 @@ impl Roster {
     /// Everyone in a small comm. Otherwise the ranks at each power of two round the ring in both
     /// directions, or the first beyond each that is not `skipped`.
     pub fn neighbours_past(&self, skipped: impl Fn(usize) -> bool) -> Vec<usize> {
-        let size = self.size();
+        let size = if self.is_borrowed { 1 } else { self.size() };
         let mut found = Vec::new();
         for first in (1..size).filter(|first| self.is_small() || first.is_power_of_two()) {
             let ahead = (first..size).map(|distance| (self.rank + distance) % size);
@@ -142,6 +157,7 @@ impl Roster {
             comm: self.name.clone(),
             culprits,
             operation: None,
+            is_borrowed: self.is_borrowed,
         }
     }
 }

@@ -18,6 +18,7 @@ use crate::{
 };
 
 const ADDR: &str = "NCCL_RS_ADDR";
+const RESTARTS: &str = "NCCL_RS_RESTARTS";
 const SECRET: &str = "NCCL_RS_SECRET";
 
 /// Which rank this process is, and how it finds the others.
@@ -31,6 +32,8 @@ pub struct Placement {
     pub local_rank: usize,
     /// What started this process.
     pub launcher: Launcher,
+    /// How often this rank has been restarted while its job went on.
+    pub restarts: usize,
     /// The same on all ranks of this job and on no other, and as secret as the launcher allows.
     pub(crate) job: Secret,
     /// Rank 0's host, unless all ranks are on this one.
@@ -66,6 +69,7 @@ impl Placement {
                 size: 1,
                 local_rank: 0,
                 launcher,
+                restarts: 0,
                 job,
                 address: None,
                 network,
@@ -112,6 +116,7 @@ impl Placement {
             size,
             local_rank,
             launcher,
+            restarts: vars.number(RESTARTS)?.unwrap_or(0),
             job,
             address,
             network,
@@ -126,6 +131,7 @@ impl fmt::Debug for Placement {
             .field("size", &self.size)
             .field("local_rank", &self.local_rank)
             .field("launcher", &self.launcher)
+            .field("restarts", &self.restarts)
             .field("address", &self.address)
             .finish_non_exhaustive()
     }

@@ -1,7 +1,7 @@
 //! Where the ranks of a one-host job get their unique id: an abstract Unix socket named after
 //! the job. It leaves no file behind, and both ends check that the other is the same user.
 
-pub(crate) use platform::{Door, knock};
+pub(crate) use platform::{Door, Sign, knock};
 
 #[cfg(target_os = "linux")]
 mod platform {
@@ -10,7 +10,7 @@ mod platform {
         os::{
             fd::AsFd,
             linux::net::SocketAddrExt,
-            unix::net::{SocketAddr, UnixListener},
+            unix::net::{SocketAddr, UnixDatagram, UnixListener},
         },
         time::Duration,
     };
@@ -58,6 +58,21 @@ mod platform {
         }
     }
 
+    /// A name that all processes of this host can see, for as long as its holder lives.
+    pub(crate) struct Sign(#[expect(dead_code, reason = "it holds the name")] UnixDatagram);
+
+    impl Sign {
+        pub fn put_up(label: u64) -> io::Result<Self> {
+            UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name(label))?).map(Self)
+        }
+
+        pub fn is_up(label: u64) -> bool {
+            SocketAddr::from_abstract_name(name(label))
+                .and_then(|address| UnixDatagram::unbound()?.connect_addr(&address))
+                .is_ok()
+        }
+    }
+
     /// The job's id, or `None` if rank 0 does not answer within `limit`.
     pub(crate) fn knock(job: u64, limit: Duration) -> io::Result<Option<UniqueId>> {
         let mut socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
@@ -102,6 +117,18 @@ mod platform {
         }
 
         pub fn answer(&self) {}
+    }
+
+    pub(crate) struct Sign;
+
+    impl Sign {
+        pub fn put_up(_: u64) -> io::Result<Self> {
+            Ok(Self)
+        }
+
+        pub fn is_up(_: u64) -> bool {
+            false
+        }
     }
 
     pub(crate) fn knock(_: u64, _: Duration) -> io::Result<Option<UniqueId>> {

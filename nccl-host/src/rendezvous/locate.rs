@@ -5,6 +5,7 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs},
     ops::RangeInclusive,
     thread,
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -25,27 +26,99 @@ const DEFAULT_PORTS: RangeInclusive<u16> = 20000..=27999;
 /// How many ports rank 0 may find taken.
 const CANDIDATES: usize = 16;
 
-pub(crate) fn locate(placement: &Placement, deadline: Deadline) -> Result<Invitation, Error> {
-    let network = &placement.network;
-    if placement.size == 1 {
-        return Ok((&UniqueId::open(network, network.loopback())?).into());
+/// One of the meetings of a launcher's job.
+#[derive(Clone)]
+pub(crate) struct Occasion {
+    pub placement: Placement,
+    pub secret: Secret,
+}
+
+impl Occasion {
+    /// Tells apart the meetings of a job that makes several comms.
+    pub fn next(placement: &Placement) -> Self {
+        static MEETINGS: Mutex<BTreeMap<([u8; 32], usize), u64>> = Mutex::new(BTreeMap::new());
+        let mut meetings = MEETINGS.lock();
+        let count = meetings
+            .entry((placement.job.0, placement.rank))
+            .or_default();
+        *count += 1;
+        Self {
+            placement: placement.clone(),
+            secret: placement.job.derive(&[&count.to_le_bytes()]),
+        }
     }
-    let job = next_meeting(placement);
-    match &placement.address {
-        None => on_this_host(job, placement.rank, network, deadline),
-        Some(address) => across_hosts(job, placement.rank, address, network),
+
+    pub fn locate(&self, deadline: Deadline) -> Result<Invitation, Error> {
+        let Placement { rank, network, .. } = &self.placement;
+        if self.placement.size == 1 {
+            return Ok((&UniqueId::open(network, network.loopback())?).into());
+        }
+        match &self.placement.address {
+            None => on_this_host(self.secret, *rank, network, deadline),
+            Some(address) => across_hosts(self.secret, *rank, address, network),
+        }
+    }
+
+    fn secret_of_return(&self, job_rank: usize) -> Secret {
+        let job_rank = (job_rank as u64).to_le_bytes();
+        self.secret.derive(&[b"return", &job_rank])
+    }
+
+    /// Opens a meeting point for this restarted rank and one of the job's ranks. It is on this
+    /// rank's own host, whose address the others have, since any of theirs may be gone.
+    pub fn announce_return(&self, deadline: Deadline) -> Result<Invitation, Error> {
+        let Placement { rank, network, .. } = &self.placement;
+        let secret = self.secret_of_return(*rank);
+        let Some(first) = &self.placement.address else {
+            return on_this_host(secret, 0, network, deadline);
+        };
+        let prefer_ipv6 = resolve(first).is_ok_and(|ips| ips.first().is_some_and(IpAddr::is_ipv6));
+        let own = Address {
+            host: network.public_address(prefer_ipv6)?.to_string(),
+            port: None,
+        };
+        across_hosts(secret, 0, &own, network)
+    }
+
+    /// Where `job_rank`, which was last at `ip`, may have announced its return.
+    pub fn places_of_return(
+        &self,
+        job_rank: usize,
+        ip: IpAddr,
+        limit: Duration,
+    ) -> Vec<Invitation> {
+        let secret = self.secret_of_return(job_rank);
+        let at = |port| {
+            Invitation::from(&UniqueId {
+                address: SocketAddr::new(ip, port),
+                secret,
+            })
+        };
+        if self.placement.address.is_some() {
+            let ports = candidate_ports(secret, &self.placement.network);
+            return ports.into_iter().map(at).collect();
+        }
+        let id = knock(secret.label("door"), limit).ok().flatten();
+        Vec::from_iter(id.map(|id| Invitation {
+            already_open: true,
+            ..invite(secret, &id)
+        }))
     }
 }
 
-/// Tells apart the meetings of a job that makes several comms.
-fn next_meeting(placement: &Placement) -> Secret {
-    static MEETINGS: Mutex<BTreeMap<([u8; 32], usize), u64>> = Mutex::new(BTreeMap::new());
-    let mut meetings = MEETINGS.lock();
-    let count = meetings
-        .entry((placement.job.0, placement.rank))
-        .or_default();
-    *count += 1;
-    placement.job.derive(&[&count.to_le_bytes()])
+/// The door's id alone admits nobody: it takes the launcher's secret as well.
+fn invite(job: Secret, id: &UniqueId) -> Invitation {
+    Invitation {
+        secret: job.derive(&[&id.secret.0]),
+        already_open: false,
+        ..id.into()
+    }
+}
+
+fn resolve(address: &Address) -> Result<Vec<IpAddr>, Error> {
+    let resolved = (address.host.as_str(), 0).to_socket_addrs();
+    let resolved = resolved.map_err(Error::io(format_args!("resolve {:?}", address.host)))?;
+    Ok(resolved.map(|found| found.ip()).collect())
 }
 
 fn on_this_host(
@@ -55,19 +128,13 @@ fn on_this_host(
     deadline: Deadline,
 ) -> Result<Invitation, Error> {
     let name = job.label("door");
-    // The door's id alone admits nobody: it takes the launcher's secret as well.
-    let invite = |id: &UniqueId| Invitation {
-        secret: job.derive(&[&id.secret.0]),
-        already_open: false,
-        ..id.into()
-    };
     if rank == 0 {
         let (listener, address) = network.listen(network.loopback())?;
         let id = UniqueId {
             address,
             secret: Secret::random(),
         };
-        let invitation = invite(&id);
+        let invitation = invite(job, &id);
         let door = Door::open(name, id).map_err(Error::io(
             "open the job's socket, which only its one rank 0 may do",
         ))?;
@@ -76,7 +143,7 @@ fn on_this_host(
     }
     while let Some(left) = deadline.left() {
         match knock(name, left).map_err(Error::io("ask rank 0 for the meeting point"))? {
-            Some(id) => return Ok(invite(&id)),
+            Some(id) => return Ok(invite(job, &id)),
             None => thread::sleep(deadline.pause()),
         }
     }
@@ -89,9 +156,7 @@ fn across_hosts(
     address: &Address,
     network: &Network,
 ) -> Result<Invitation, Error> {
-    let resolved = (address.host.as_str(), 0).to_socket_addrs();
-    let resolved = resolved.map_err(Error::io(format_args!("resolve {:?}", address.host)))?;
-    let ips: Vec<IpAddr> = resolved.map(|found| found.ip()).collect();
+    let ips = resolve(address)?;
     let mut ports = address
         .port
         .map_or_else(|| candidate_ports(job, network), |port| vec![port]);

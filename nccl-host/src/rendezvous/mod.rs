@@ -1,4 +1,4 @@
-//! How the ranks of a job learn each other's addresses. Nothing here outlives start-up.
+//! How the ranks of a job learn each other's addresses.
 
 mod door;
 mod guest;
@@ -12,8 +12,9 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use door::Sign;
 pub(crate) use guest::{Admission, Invitation, attend};
-pub(crate) use locate::locate;
+pub(crate) use locate::Occasion;
 pub(crate) use meeting::open;
 
 use crate::{Error, net::Secret};
@@ -103,8 +104,15 @@ impl Directory {
         SocketAddr::new(self.hosts[host].ip, port)
     }
 
-    pub fn host(&self, rank: usize) -> &str {
-        &self.hosts[self.ranks[rank].0].name
+    pub fn host(&self, rank: usize) -> &Host {
+        &self.hosts[self.ranks[rank].0]
+    }
+
+    /// Notes that `rank` now listens at `port` of `host`.
+    pub fn reseat(&mut self, rank: usize, host: Host, port: u16) {
+        let known = self.hosts.iter().position(|known| *known == host);
+        self.ranks[rank] = (known.unwrap_or(self.hosts.len()), port);
+        self.hosts.extend(known.is_none().then_some(host));
     }
 }
 

@@ -11,7 +11,7 @@ use nccl_sys::{Library, ncclResult_t, ncclUniqueId};
 use super::core::{Family, fail_channel};
 use super::handle::{Clique, Shared};
 use super::introduction::{Acquaintance, introduce};
-use super::{Comm, Core, Handle, Owner, watchdog};
+use super::{Comm, Core, Handle, Owner, enlarge, watchdog};
 use crate::config::Settings;
 use crate::library::{self, call};
 use crate::quirks::Quirks;
@@ -24,7 +24,8 @@ impl Comm {
     /// Joins the job that started this process: `nccl run`, Open MPI, MPICH, Slurm or torchrun. A
     /// process that none of them started is a job of one rank.
     ///
-    /// It picks a GPU by the rank's place on its host, and returns once all ranks have joined.
+    /// It picks a GPU by the rank's place on its host, and returns once all ranks have joined. A
+    /// rank that has been restarted returns once the others have called [`admit`](Self::admit).
     #[track_caller]
     pub fn from_env() -> Result<Self> {
         Self::from_env_with(&Config::new())
@@ -35,11 +36,20 @@ impl Comm {
     pub fn from_env_with(config: &Config) -> Result<Self> {
         let settings = prepare("from_env", config)?;
         let placement = Placement::from_env()?;
+        let pick = |visible| placement.device(visible);
+        if placement.restarts > 0 && placement.size > 1 {
+            // First, since the others would stand still for it.
+            let stream = stream_for(&settings, pick)?;
+            let start = |channel| init(channel, settings.clone(), stream.clone());
+            return Channel::rejoin(&placement, &settings.options, start);
+        }
         let channel = Channel::from_placement(&placement, &settings.options)?;
-        Self::on_new_stream(channel, settings, |visible| placement.device(visible))
+        Self::on_new_stream(channel, settings, pick)
     }
 
     /// Joins the comm of `size` ranks that all pass the same `id`. An id serves one comm.
+    ///
+    /// The first ranks may come from a comm that they [`grow`](Self::grow).
     #[doc(
         alias = "ncclCommInitRank",
         alias = "ncclCommInitRankConfig",
@@ -139,14 +149,16 @@ impl Comm {
         settings: Settings,
         pick: impl FnOnce(usize) -> usize,
     ) -> Result<Self> {
-        let context = match &settings.config.context {
-            Some(context) => Ok(context.clone()),
-            None => library::device_count().and_then(|visible| cuda::own_context(pick(visible))),
-        };
-        let stream = context
-            .and_then(|context| new_stream(&context))
-            .map_err(|error| fail_channel(&channel, error))?;
+        let stream = stream_for(&settings, pick).map_err(|error| fail_channel(&channel, error))?;
         init(Arc::new(channel), settings, stream)
+    }
+}
+
+/// A new stream in the config's context, or else on the GPU that `pick` takes of the visible ones.
+fn stream_for(settings: &Settings, pick: impl FnOnce(usize) -> usize) -> Result<Arc<CudaStream>> {
+    match &settings.config.context {
+        Some(context) => new_stream(context),
+        None => new_stream(&cuda::own_context(pick(library::device_count()?))?),
     }
 }
 
@@ -169,9 +181,28 @@ pub(super) fn init(
     settings: Settings,
     stream: Arc<CudaStream>,
 ) -> Result<Comm> {
-    let nccl = library::load()?;
-    let (mut ids, comm) =
-        meet(nccl, &channel, settings, stream).map_err(|error| fail_channel(&channel, error))?;
+    init_from(None, channel, settings, stream)
+}
+
+/// Like `init`, but by growing if any rank has a `parent`.
+#[track_caller]
+pub(super) fn init_from(
+    parent: Option<&Comm>,
+    channel: Arc<Channel>,
+    settings: Settings,
+    stream: Arc<CudaStream>,
+) -> Result<Comm> {
+    let spoil = |error| fail_channel(&channel, error);
+    let (acquaintance, is_grown) =
+        introduce(&channel, stream.context(), parent.is_some()).map_err(spoil)?;
+    let comm = assemble(
+        channel.clone(),
+        settings,
+        stream,
+        acquaintance,
+        Lineage::default(),
+    )
+    .map_err(spoil)?;
 
     // The variable overrides the config. It would cost a thread per call and gain nothing, since
     // every call here already has a deadline.
@@ -179,10 +210,29 @@ pub(super) fn init(
         log::warn("NCCL_COMM_BLOCKING=0 is overridden: these comms can be interrupted without it");
         environment::set("NCCL_COMM_BLOCKING", "1");
     }
-    let core = &comm.core;
+    let started = match is_grown {
+        true => enlarge::start_grown(&comm, parent),
+        false => start_afresh(&comm.core),
+    };
+    match started {
+        Err(Error::Nccl(error)) if error.code == ncclResult_t::ncclInProgress => {
+            Err(Error::unsupported(
+                "init",
+                "NCCL has already read NCCL_COMM_BLOCKING=0 in this process; unset it",
+            ))
+        }
+        started => started.and_then(|()| verify(comm)),
+    }
+}
+
+#[track_caller]
+fn start_afresh(core: &Arc<Core>) -> Result<()> {
+    let nccl = core.handle.nccl;
+    let mut ids = share_ids(nccl, &core.channel, core.settings.config.bootstrap_roots)
+        .map_err(|error| core.fail_with(error))?;
     let (slot, config) = (core.handle.slot.clone(), core.settings.raw);
     let (rank, size) = (core.rank as c_int, core.size as c_int);
-    let started = core.set_up("init", move |_| {
+    core.set_up("init", move |_| {
         let mut config = config.get();
         // SAFETY: the closure owns the slot, the ids and the config; the config's strings are static.
         unsafe {
@@ -204,36 +254,7 @@ pub(super) fn init(
                 ),
             }
         }
-    });
-    match started {
-        Err(Error::Nccl(error)) if error.code == ncclResult_t::ncclInProgress => {
-            Err(Error::unsupported(
-                "init",
-                "NCCL has already read NCCL_COMM_BLOCKING=0 in this process; unset it",
-            ))
-        }
-        started => started.and_then(|()| verify(comm)),
-    }
-}
-
-/// All that comes before NCCL's own init.
-#[track_caller]
-fn meet(
-    nccl: &Library,
-    channel: &Arc<Channel>,
-    settings: Settings,
-    stream: Arc<CudaStream>,
-) -> Result<(Vec<ncclUniqueId>, Comm)> {
-    let acquaintance = introduce(channel, stream.context())?;
-    let ids = share_ids(nccl, channel, settings.config.bootstrap_roots)?;
-    let lineage = Lineage {
-        family: Arc::default(),
-        sharing: None,
-    };
-    Ok((
-        ids,
-        assemble(channel.clone(), settings, stream, acquaintance, lineage)?,
-    ))
+    })
 }
 
 /// Has a few ranks make NCCL's ids, and gives them to all.
@@ -248,9 +269,23 @@ fn share_ids(nccl: &Library, channel: &Channel, roots: Option<usize>) -> Result<
         // SAFETY: NCCL writes the id before it returns.
         unsafe { call!(nccl, ncclGetUniqueId(&mut id)) }
             .map_err(|refusal| refusal.explain(nccl, Some(rank)))?;
-        mine.extend(id.internal.map(|byte| byte.to_ne_bytes()[0]));
+        mine = id_bytes(id);
     }
-    let all = channel.all_gather("init", &mine)?;
+    ids_among(channel, "init", &mine)
+}
+
+pub(super) fn id_bytes(id: ncclUniqueId) -> Vec<u8> {
+    id.internal.map(|byte| byte.to_ne_bytes()[0]).to_vec()
+}
+
+/// The ids of all ranks that have one. `mine` is this rank's, or empty.
+#[track_caller]
+pub(super) fn ids_among(
+    channel: &Channel,
+    call: &'static str,
+    mine: &[u8],
+) -> Result<Vec<ncclUniqueId>> {
+    let all = channel.all_gather(call, mine)?;
     let ids = all
         .iter()
         .filter_map(|bytes| bytes.as_slice().try_into().ok());
@@ -262,6 +297,7 @@ fn share_ids(nccl: &Library, channel: &Channel, roots: Option<usize>) -> Result<
 }
 
 /// What a comm takes over from the one that it was made from.
+#[derive(Default)]
 pub(super) struct Lineage {
     pub family: Arc<Family>,
     /// The parent, if they share resources.

@@ -24,16 +24,7 @@ pub(crate) fn gather<T: Serialize + DeserializeOwned>(
     call: &'static str,
     mine: &T,
 ) -> Result<Vec<T>> {
-    let garbled = |error| {
-        Error::invalid(
-            call,
-            format!("the ranks run different builds of this crate: {error}"),
-        )
-    };
-    let all = channel.all_gather(call, &postcard::to_stdvec(mine).map_err(garbled)?)?;
-    all.iter()
-        .map(|bytes| postcard::from_bytes(bytes).map_err(garbled))
-        .collect()
+    Ok(channel.gather(call, mine)?)
 }
 
 /// Gives the same error on every rank unless all ranks' values are equal.
@@ -64,6 +55,7 @@ struct Introduction {
     visible_gpus: usize,
     compute_major: i32,
     nonce: u64,
+    grows: bool,
 }
 
 /// What all the ranks' introductions add up to.
@@ -78,8 +70,13 @@ pub(crate) struct Acquaintance {
     pub ranks_on_gpu: u32,
 }
 
+/// Also says whether any rank `grows` a comm that it has.
 #[track_caller]
-pub(super) fn introduce(channel: &Channel, context: &CudaContext) -> Result<Acquaintance> {
+pub(super) fn introduce(
+    channel: &Channel,
+    context: &CudaContext,
+    grows: bool,
+) -> Result<(Acquaintance, bool)> {
     let mine = Introduction {
         nccl_version: library::version()?.to_string(),
         process: *PROCESS,
@@ -87,6 +84,7 @@ pub(super) fn introduce(channel: &Channel, context: &CudaContext) -> Result<Acqu
         visible_gpus: library::device_count()?,
         compute_major: context.compute_capability()?.0,
         nonce: random_id(),
+        grows,
     };
     let all = gather(channel, "init", &mine)?;
     require_equal(
@@ -105,7 +103,7 @@ pub(super) fn introduce(channel: &Channel, context: &CudaContext) -> Result<Acqu
         .iter()
         .any(|rank| *users.entry(rank.gpu).or_insert(rank.process) != rank.process)
         && environment::switch("NCCL_MULTI_RANK_GPU_ENABLE") != Some(true);
-    Ok(Acquaintance {
+    let acquaintance = Acquaintance {
         comm_id: all[0].nonce,
         oldest_gpu,
         take_turns,
@@ -113,7 +111,8 @@ pub(super) fn introduce(channel: &Channel, context: &CudaContext) -> Result<Acqu
             .iter()
             .filter(|rank| (rank.process, rank.gpu) == (mine.process, mine.gpu))
             .count() as u32,
-    })
+    };
+    Ok((acquaintance, all.iter().any(|rank| rank.grows)))
 }
 
 /// NCCL refuses two ranks on one GPU, unless it takes them for different hosts.

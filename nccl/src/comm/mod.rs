@@ -5,11 +5,13 @@ mod core;
 mod create;
 mod derive;
 mod ending;
+mod enlarge;
 mod handle;
 mod introduction;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod owner;
+mod properties;
 mod queue;
 mod registration;
 mod wait;
@@ -28,6 +30,7 @@ pub use self::derive::Recovery;
 pub(crate) use self::handle::{Handle, Inside};
 pub(crate) use self::introduction::{gather, require_equal};
 use self::owner::Owner;
+pub use self::properties::{GinBackend, Properties};
 use crate::{Result, background};
 
 /// One rank's end of a communicator.
