@@ -6,6 +6,8 @@ use std::fmt::Write;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use nccl_sys::Version;
+
 use crate::generate::{self, Image, Source};
 use crate::headers::{self, Headers};
 use crate::nvcc::{self, Nvcc, path_argument};
@@ -137,24 +139,7 @@ impl Build {
 
     /// As [`compile`](Self::compile), but returns the module's path or the error.
     pub fn try_compile(&self, name: &str) -> Result<PathBuf> {
-        require_identifier("the module's name", name)?;
-        if self.files.is_empty() {
-            return Err(Error::Setting(format!(
-                "module `{name}` has no source: call `Build::file`"
-            )));
-        }
-        let out_dir = self
-            .out_dir
-            .clone()
-            .or_else(|| cargo::variable("OUT_DIR").map(PathBuf::from));
-        let out_dir = out_dir.ok_or_else(|| {
-            Error::Setting("outside a build script, call `Build::out_dir`".into())
-        })?;
-        let mut job = Job::new(
-            self,
-            path_argument(&out_dir.join(format!("{name}.kernels")))?.into(),
-        )?;
-
+        let (mut job, out_dir) = self.begin(name)?;
         let installed = headers::installed();
         let releases = headers::choose(
             &cargo::list_or_variable(&self.nccl, "NCCL_RS_KERNEL_NCCL"),
@@ -172,10 +157,7 @@ impl Build {
                 images: images.collect::<Result<_>>()?,
             });
         }
-        job.used.iter().for_each(|file| cargo::watch_file(file));
-        job.warnings
-            .iter()
-            .for_each(|text| cargo::show("warning", text));
+        job.tell_cargo();
 
         let module = out_dir.join(format!("{name}.rs"));
         write(
@@ -183,6 +165,41 @@ impl Build {
             &generate::module(&sources, &self.unsafe_kernels, !self.without_gdaki)?,
         )?;
         Ok(module)
+    }
+
+    /// Compiles the one file, which includes none of NCCL's headers, to `NAME.fatbin`, with no
+    /// launchers. It is how `nccl-fast` gets one image for every release.
+    #[doc(hidden)]
+    pub fn try_compile_image(&self, name: &str) -> Result<PathBuf> {
+        let (mut job, out_dir) = self.begin(name)?;
+        let (file, code) = (&self.files[0], out_dir.join(format!("{name}.fatbin")));
+        cargo::watch_file(file);
+        job.code(file, None, &job.common_arguments(file, &[])?, &code)?;
+        job.tell_cargo();
+        Ok(code)
+    }
+
+    /// A job, and the folder for its output.
+    fn begin(&self, name: &str) -> Result<(Job<'_>, PathBuf)> {
+        require_identifier("the module's name", name)?;
+        if self.files.is_empty() {
+            return Err(Error::Setting(format!(
+                "module `{name}` has no source: call `Build::file`"
+            )));
+        }
+        let out_dir = self
+            .out_dir
+            .clone()
+            .or_else(|| cargo::variable("OUT_DIR").map(PathBuf::from));
+        let out_dir = out_dir.ok_or_else(|| {
+            Error::Setting("outside a build script, call `Build::out_dir`".into())
+        })?;
+        let job = Job::new(
+            self,
+            path_argument(&out_dir.join(format!("{name}.kernels")))?.into(),
+        )?;
+
+        Ok((job, out_dir))
     }
 
     /// The macros, as a header: on a command line, nvcc and its shell would interpret them.
@@ -251,10 +268,45 @@ impl<'a> Job<'a> {
             self.scratch
                 .join(format!("{index}-{}.{extension}", headers.version))
         };
-        let (code, rule, described) = (output("fatbin"), output("d"), output("cubin"));
-        let common = self.common_arguments(file, headers, installed)?;
-        let newest = self.archs.last().expect("there is always an architecture");
+        let (code, described) = (output("fatbin"), output("cubin"));
+        let mut nccl = vec![headers.folder.clone()];
+        if !self.build.without_gdaki {
+            nccl.push(headers.doca(installed)?);
+        }
+        let common = self.common_arguments(file, &nccl)?;
+        self.code(file, Some(headers.version), &common, &code)?;
 
+        let arch = format!("-arch=sm_{}", self.newest());
+        let mut for_signatures = ["-cubin", "-G", "-w", "-DNCCL_RS_DESCRIBING", &arch, "-o"]
+            .map(OsString::from)
+            .to_vec();
+        for_signatures.push((&described).into());
+        self.run(
+            file,
+            Some(headers.version),
+            &[for_signatures, common].concat(),
+        )?;
+        let kernels = signature::kernels(&fs::read(&described).map_err(Error::io(&described))?)?;
+        Ok(Image {
+            nccl: headers.version,
+            code,
+            kernels,
+        })
+    }
+
+    fn newest(&self) -> &str {
+        self.archs.last().expect("there is always an architecture")
+    }
+
+    /// Compiles `file` for each architecture, into the fat binary `code`.
+    fn code(
+        &mut self,
+        file: &Path,
+        nccl: Option<Version>,
+        common: &[OsString],
+        code: &Path,
+    ) -> Result<()> {
+        let (rule, newest) = (code.with_extension("d"), self.newest());
         let mut for_code: Vec<OsString> = vec![
             "-fatbin".into(),
             "-Xfatbin=-compress-all".into(),
@@ -266,7 +318,7 @@ impl<'a> Job<'a> {
             "-MF".into(),
             (&rule).into(),
             "-o".into(),
-            (&code).into(),
+            code.into(),
         ]);
         for_code.extend(
             self.archs
@@ -277,53 +329,45 @@ impl<'a> Job<'a> {
             for_code.push(format!("-gencode=arch=compute_{newest},code=compute_{newest}").into());
         }
         for_code.extend(cargo::variable("NUM_JOBS").map(|jobs| format!("--threads={jobs}").into()));
-        let arch = format!("-arch=sm_{newest}");
-        let mut for_signatures = ["-cubin", "-G", "-w", "-DNCCL_RS_DESCRIBING", &arch, "-o"]
-            .map(OsString::from)
-            .to_vec();
-        for_signatures.push((&described).into());
-
-        let run = |arguments: &[OsString]| {
-            let output = self.nvcc.run(&[arguments, &common].concat())?;
-            let messages = distinct_paragraphs(&String::from_utf8_lossy(
-                &[output.stdout, output.stderr].concat(),
-            ));
-            match output.status.success() {
-                true => Ok(messages),
-                false => Err(Error::Compile {
-                    file: file.to_owned(),
-                    nccl: headers.version,
-                    messages,
-                }),
-            }
-        };
-        let warnings = run(&for_code)?;
-        run(&for_signatures)?;
-
+        let warnings = self.run(file, nccl, &[&for_code, common].concat())?;
         self.warnings.insert(warnings);
         let rule = fs::read_to_string(&rule).map_err(Error::io(&rule))?;
         self.used
             .extend(nvcc::prerequisites(&rule).filter(|used| !used.starts_with(&self.scratch)));
-        let kernels = signature::kernels(&fs::read(&described).map_err(Error::io(&described))?)?;
-        Ok(Image {
-            nccl: headers.version,
-            code,
-            kernels,
-        })
+        Ok(())
     }
 
-    fn common_arguments(
-        &self,
-        file: &Path,
-        headers: &Headers,
-        installed: &[Headers],
-    ) -> Result<Vec<OsString>> {
-        let doca = (!self.build.without_gdaki)
-            .then(|| headers.doca(installed))
-            .transpose()?;
-        let ours = [self.scratch.clone(), HELPERS.into(), headers.folder.clone()];
+    /// Runs nvcc, and gives its warnings.
+    fn run(&self, file: &Path, nccl: Option<Version>, arguments: &[OsString]) -> Result<String> {
+        let output = self.nvcc.run(arguments)?;
+        let printed = [output.stdout, output.stderr].concat();
+        let (file, messages) = (
+            file.to_owned(),
+            distinct_paragraphs(&String::from_utf8_lossy(&printed)),
+        );
+        match nccl {
+            _ if output.status.success() => Ok(messages),
+            Some(nccl) => Err(Error::Compile {
+                file,
+                nccl,
+                messages,
+            }),
+            None => Err(Error::CompileImage { file, messages }),
+        }
+    }
+
+    fn tell_cargo(&self) {
+        self.used.iter().for_each(|file| cargo::watch_file(file));
+        self.warnings
+            .iter()
+            .for_each(|text| cargo::show("warning", text));
+    }
+
+    /// `nccl` lists the folders of NCCL's headers.
+    fn common_arguments(&self, file: &Path, nccl: &[PathBuf]) -> Result<Vec<OsString>> {
+        let ours = [self.scratch.clone(), HELPERS.into()];
         let mut arguments: Vec<OsString> = vec!["-x".into(), "cu".into()];
-        for folder in ours.iter().chain(&doca).chain(&self.build.includes) {
+        for folder in ours.iter().chain(nccl).chain(&self.build.includes) {
             arguments.extend(["-I".into(), path_argument(folder)?]);
         }
         let names_standard = |flag: &OsString| {

@@ -51,6 +51,14 @@ pub enum Error {
         /// What nvcc printed.
         messages: String,
     },
+    /// nvcc rejected a file that uses none of NCCL's headers.
+    #[error("nvcc could not compile {}:\n{messages}", file.display())]
+    CompileImage {
+        /// The source.
+        file: PathBuf,
+        /// What nvcc printed.
+        messages: String,
+    },
     /// A kernel for which no launcher can be written.
     #[error("kernel `{kernel}` {reason}")]
     Kernel {

@@ -7,11 +7,6 @@ using Thread = ncclCoopThread;
 using Warp = ncclCoopWarp;
 using Block = ncclCoopCta;
 
-// This block's place in a grid of any shape.
-__device__ __forceinline__ uint32_t block_index() {
-  return blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
-}
-
 // Synchronises the group, as its `sync()` does, and says whether `vote` holds on all its threads.
 __device__ __forceinline__ bool sync_all(Thread, bool vote) { return vote; }
 
@@ -34,6 +29,11 @@ __device__ __forceinline__ bool sync_all(WithinWarp group, bool vote) {
 }
 
 namespace detail {
+
+template <typename T>
+__device__ __forceinline__ T load(T* word, cuda::memory_order order) {
+  return cuda::atomic_ref<T, cuda::thread_scope_system>(*word).load(order);
+}
 
 // Has the group's first thread do `work` between two synchronisations, and shares its verdict.
 template <typename Group, typename Work>

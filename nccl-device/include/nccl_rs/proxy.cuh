@@ -4,6 +4,7 @@
 // group type of our own, for which that template is specialised below.
 #pragma once
 
+#include "group.cuh"
 #include "status.cuh"
 
 #define NCCL_RS_LAYOUT_2_28 (NCCL_VERSION_CODE < 22900)

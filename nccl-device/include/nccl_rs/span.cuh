@@ -3,6 +3,7 @@
 
 #include <cuda/std/type_traits>
 
+#include "group.cuh"
 #include "status.cuh"
 
 namespace nccl_rs {

@@ -1,10 +1,19 @@
 // How a kernel reports a failure, and the bounded wait that every other wait is made of.
+// It needs none of NCCL's headers.
 #pragma once
 
-#include "group.cuh"
 #include "timer.cuh"
 
 #define NCCL_RS_UNLIKELY(condition) __builtin_expect(bool(condition), false)
+
+namespace nccl_rs {
+
+// This block's place in a grid of any shape.
+__device__ __forceinline__ uint32_t block_index() {
+  return blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z);
+}
+
+}  // namespace nccl_rs
 
 namespace nccl_rs::detail {
 
@@ -29,6 +38,7 @@ enum class Fault : uint32_t {
   Misaligned = 17,
   NoConnection = 18,
   Requested = 19,
+  PeerWait = 20,
 };
 
 struct Report {
@@ -126,11 +136,6 @@ struct Patience {
 template <int Bits>
 __device__ __forceinline__ bool reached(uint64_t count, uint64_t least) {
   return ((count - least) >> (Bits - 1) & 1) == 0;
-}
-
-template <typename T>
-__device__ __forceinline__ T load(T* word, cuda::memory_order order) {
-  return cuda::atomic_ref<T, cuda::thread_scope_system>(*word).load(order);
 }
 
 }  // namespace nccl_rs::detail

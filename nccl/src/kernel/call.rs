@@ -237,7 +237,7 @@ impl<'a> Call<'a> {
         let local = RawSlice {
             data: address,
             size,
-            reporter: self.kernel.extras.reporter,
+            reporter: self.kernel.extras.patience.reporter,
         };
         match (form, window) {
             (Form::Pointer, _) => self.put(slot, 0, address),

@@ -2,20 +2,16 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute};
 use nccl_sys::ncclNetDeviceType;
 
-use super::abi::{RawExtras, Reporter};
+use super::Grid;
+use super::abi::{Patience, RawExtras};
 use super::signature::{Frame, Signature};
-use super::{Grid, status};
 use crate::symmetric::RawDevComm;
 use crate::{DevComm, Error, Result, cuda};
-
-/// A kernel's waits end this much before the host's, so that its more exact report comes first.
-const HEAD_START: Duration = Duration::from_secs(1);
 
 /// A kernel that has been loaded for one devcomm, which it keeps alive.
 pub struct Kernel {
@@ -65,17 +61,9 @@ impl Kernel {
             result::module::get_function(module, frame.symbol.to_owned())?
         };
 
-        let (timeout, requirements) = (comm.timeout(), &parts.requirements);
+        let requirements = &parts.requirements;
         let extras = RawExtras {
-            reporter: Reporter {
-                status: parts.status.device_address,
-                kernel: status::kernel_number(name).into(),
-                failed: parts.status.failed_address,
-            },
-            timeout_ns: (timeout - HEAD_START.min(timeout / 4))
-                .as_nanos()
-                .try_into()
-                .unwrap_or(u64::MAX),
+            patience: Patience::new(dev, name),
             signals: requirements.gin_signals,
             counters: requirements.gin_counters,
             rail_barriers: requirements.rail_barriers,

@@ -8,20 +8,23 @@ mod call;
 mod function;
 mod grid;
 mod module;
+mod raw;
 pub(crate) mod reserved;
 mod signature;
 pub(crate) mod status;
 
 pub use grid::Grid;
 
-/// What generated launchers are made of. It changes with `nccl-device`, and is not for other use.
+/// What generated launchers and `nccl-fast` are made of. It changes with them, and is not for other use.
 pub mod rt {
     pub use cudarc::driver::sys::CUfunction;
     pub use float8::{F8E4M3, F8E5M2};
     pub use half::{bf16, f16};
 
+    pub use super::abi::Patience;
     pub use super::call::{Argument, Form, Scratch};
     pub use super::function::Kernel;
+    pub use super::raw::*;
     pub use super::signature::{Aligned, Frame, Image, Module, Needs, Signature};
     pub use crate::{
         DevComm, Grid, LowLatency, Multimem, Resource, Result, Source, Target, Team, WindowSource,

@@ -164,6 +164,7 @@ impl Report {
             ),
             18 => format!("used GIN to reach rank {place}, to which it has no connection"),
             19 => format!("called fail({id})"),
+            20 => format!("{waited} data from rank {place}"),
             _ => format!("reported unknown fault {fault}"),
         }
     }

@@ -137,7 +137,7 @@ impl<'a> Step<'a> {
     #[track_caller]
     fn probe(&self, nccl: &'static Library) -> Result<[Support; 3]> {
         if !self.registry().is_used() {
-            match self.new_window::<u8>(1) {
+            match self.new_window::<u8, crate::Symmetric>(1) {
                 Err(Error::Unsupported { reason, .. }) => {
                     return Ok(std::array::from_fn(|_| Support::Missing(reason.clone())));
                 }

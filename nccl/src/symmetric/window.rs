@@ -86,6 +86,15 @@ impl Comm {
     #[track_caller]
     #[doc(alias = "ncclCommWindowRegister")]
     pub fn window<T: Element>(&self, len: usize) -> Result<Window<T>> {
+        self.window_as(len).map(|(window, _)| window)
+    }
+
+    /// A window under any marker, and where the LSA team has it.
+    #[track_caller]
+    pub(crate) fn window_as<T: Element, K>(
+        &self,
+        len: usize,
+    ) -> Result<(Buffer<T, K>, WindowHandle)> {
         Step::begin(self, CALL, &terms::<T>(self, len))?.new_window(len)
     }
 
@@ -121,7 +130,7 @@ impl Comm {
                 drop(memory)
             });
         let window = step.agree(Buffer::whole(allocation, len, self.stream_ref()))?;
-        step.register(window, site.base)
+        step.register(window, site.base).map(|(window, _)| window)
     }
 
     /// Checks a framework's memory, and orders the comm's stream after the work on it.
@@ -224,7 +233,10 @@ fn require_elements(len: usize) -> Result<()> {
 
 impl Step<'_> {
     #[track_caller]
-    pub(super) fn new_window<T: Element>(&self, len: usize) -> Result<Window<T>> {
+    pub(super) fn new_window<T: Element, K>(
+        &self,
+        len: usize,
+    ) -> Result<(Buffer<T, K>, WindowHandle)> {
         let window = self.agree(
             require_elements(len)
                 .and_then(|()| Buffer::allocate(self.comm.stream_ref(), len, WINDOW_SLACK)),
@@ -233,7 +245,11 @@ impl Step<'_> {
         self.register(window, base)
     }
 
-    fn register<T: Element>(&self, mut window: Window<T>, allocation: u64) -> Result<Window<T>> {
+    fn register<T: Element, K>(
+        &self,
+        mut window: Buffer<T, K>,
+        allocation: u64,
+    ) -> Result<(Buffer<T, K>, WindowHandle)> {
         let core = &self.comm.core;
         // Peers may write as soon as NCCL's barrier has passed, so the zeroing must be over.
         self.wait()?;
@@ -273,22 +289,24 @@ impl Step<'_> {
                 memory: address..address + bytes as u64,
                 allocation,
             };
-            if handle.is_some() {
-                return Ok(Some(object));
+            if let Some(handle) = handle {
+                return Ok(Some((object, handle)));
             }
             // Without symmetric memory NCCL reports success, and gives null or a host pointer.
             // SAFETY: the comm made it, and nothing has used it.
             unsafe { free(nccl, inside.raw(), &object) }.map(|()| None)
         });
         match registered {
-            Ok(Some(object)) => window.tie(Box::new(self.admit(object))),
-            Ok(None) => return Err(Error::unsupported(CALL, NO_SYMMETRIC_MEMORY)),
+            Ok(Some((object, handle))) => {
+                window.tie(Box::new(self.admit(object)));
+                Ok((window, handle))
+            }
+            Ok(None) => Err(Error::unsupported(CALL, NO_SYMMETRIC_MEMORY)),
             Err(error) => {
                 window.tie(core.handle.tie_until_freed());
-                return Err(error);
+                Err(error)
             }
         }
-        Ok(window)
     }
 }
 
