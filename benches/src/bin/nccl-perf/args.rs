@@ -1,10 +1,12 @@
 //! The command line.
 
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
 
 use nccl::{DType, Op};
 
 use crate::case::Collective;
+use crate::compare::{Mode, Suite};
 
 /// The names that nccl-tests gives the element types.
 const DTYPES: [(&str, DType); 12] = [
@@ -31,6 +33,7 @@ const OPS: [(&str, Op); 5] = [
 ];
 
 const MOST_THREADS: usize = 64;
+const MOST_MILLISECONDS: usize = 60_000;
 const MOST_BYTES: u64 = 1 << 40;
 
 /// Values with their names. An alias, so that clap takes the list for one value.
@@ -84,11 +87,14 @@ pub struct Sweep {
     /// Calls at each size whose results are checked, each on other data
     #[arg(short = 'c', long = "check", value_name = "N", default_value = "1", value_parser = at_least(0))]
     pub checks: usize,
+    /// Capture the timed calls in a graph, and replay it this many times
+    #[arg(short = 'G', long = "cudagraph", value_name = "N", default_value = "0", value_parser = at_least(0))]
+    pub replays: usize,
 }
 
 #[derive(clap::Args)]
 pub struct Compare {
-    /// Run only this suite
+    /// overhead, parity, latency, fused, buckets or all; several with commas
     #[arg(long, value_name = "NAME", default_value = "all", value_parser = |text: &str| choose(text, &Suite::ALL))]
     pub suite: Chosen<Suite>,
     /// Draw other sizes from the same ranges, odd ones included
@@ -97,44 +103,66 @@ pub struct Compare {
     /// Print the results as JSON, and the table to standard error
     #[arg(long)]
     pub json: bool,
-    /// The largest size
+    /// Draw the results in this SVG file
+    #[arg(long, value_name = "FILE")]
+    pub plot: Option<PathBuf>,
+    /// The numbers of ranks, in place of each suite's own; overhead always has one
+    #[arg(long, value_name = "N,N", value_delimiter = ',', value_parser = within(2..=MOST_THREADS))]
+    pub ranks: Vec<usize>,
+    /// eager, graph or all, in place of each suite's own; only latency and fused have graphs
+    #[arg(long, value_name = "MODE", value_parser = |text: &str| choose(text, &Mode::ALL))]
+    pub mode: Option<Chosen<Mode>>,
+    /// Run only the cases whose names hold one of these
+    #[arg(long = "case", value_name = "TEXT,TEXT", value_delimiter = ',')]
+    pub cases: Vec<String>,
+    /// The smallest size of parity and latency, if above their own
+    #[arg(short = 'b', long = "minbytes", value_name = "SIZE", default_value = "1", value_parser = size)]
+    pub min_bytes: usize,
+    /// The largest size of parity and latency, if below their own; buckets cuts its tensors to it
     #[arg(short = 'e', long = "maxbytes", value_name = "SIZE", default_value = "1G", value_parser = size)]
     pub max_bytes: usize,
-    /// The numbers of ranks
-    #[arg(long, value_name = "N,N", default_value = "2,4", value_delimiter = ',', value_parser = within(2..=MOST_THREADS))]
-    pub ranks: Vec<usize>,
+    /// The element type of parity, latency and buckets: float, half or bfloat16
+    #[arg(short = 'd', long = "datatype", value_name = "TYPE", default_value = "float", value_parser = float_dtype)]
+    pub dtype: DType,
+    /// How long each side of a case is timed for, at least
+    #[arg(long = "time", value_name = "MILLISECONDS", value_parser = within(0..=MOST_MILLISECONDS))]
+    pub milliseconds: Option<usize>,
 }
 
-#[derive(Clone, Copy)]
-pub enum Suite {
-    Parity,
+/// A name without what does not matter in it: case, dashes, underscores and spaces round it.
+pub fn plain(name: &str) -> String {
+    name.trim().to_lowercase().replace(['-', '_'], "")
 }
 
-impl Suite {
-    const ALL: [(&str, Self); 1] = [("parity", Self::Parity)];
-}
-
-/// The entry that `text` names, or all. Case, dashes and underscores do not matter.
+/// The entries that `text` names, with commas between them, or all.
 fn choose<T: Copy>(text: &str, known: &[(&'static str, T)]) -> Result<Chosen<T>, String> {
-    let plain = |name: &str| name.trim().to_lowercase().replace(['-', '_'], "");
-    let wanted = plain(text);
-    if wanted == "all" {
-        return Ok(known.to_vec());
+    let wanted: Vec<_> = text.split(',').map(plain).collect();
+    let names = |name: &str, wanted: &String| wanted == "all" || *wanted == plain(name);
+    if !wanted
+        .iter()
+        .all(|wanted| known.iter().any(|(name, _)| names(name, wanted)))
+    {
+        let names: Vec<_> = known.iter().map(|&(name, _)| name).collect();
+        return Err(format!("expected {} or all", names.join(", ")));
     }
-    match known.iter().find(|(name, _)| plain(name) == wanted) {
-        Some(&entry) => Ok(vec![entry]),
-        None => {
-            let names: Vec<_> = known.iter().map(|&(name, _)| name).collect();
-            Err(format!("expected {} or all", names.join(", ")))
-        }
-    }
+    let is_wanted = |(name, _): &(&str, T)| wanted.iter().any(|wanted| names(name, wanted));
+    Ok(known.iter().copied().filter(is_wanted).collect())
 }
 
 /// Takes Rust's names too.
 fn dtypes(text: &str) -> Result<Chosen<DType>, String> {
-    let is_named = |(_, dtype): &&(_, DType)| dtype.to_string().eq_ignore_ascii_case(text.trim());
-    let name = DTYPES.iter().find(is_named).map_or(text, |(name, _)| name);
-    choose(name, &DTYPES)
+    let renamed = text.split(',').map(|text| {
+        let is_named = |(_, dtype): &&(_, DType)| dtype.to_string() == plain(text);
+        DTYPES.iter().find(is_named).map_or(text, |(name, _)| name)
+    });
+    choose(&Vec::from_iter(renamed).join(","), &DTYPES)
+}
+
+fn float_dtype(text: &str) -> Result<DType, String> {
+    match dtypes(text).as_deref() {
+        Ok(&[(_, dtype @ (DType::F32 | DType::F16 | DType::BF16))]) => Ok(dtype),
+        _ => Err("expected float, half or bfloat16".to_owned()),
+    }
 }
 
 fn size(text: &str) -> Result<usize, String> {

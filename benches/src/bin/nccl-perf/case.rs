@@ -34,6 +34,10 @@ impl Collective {
         ("send_recv", SendRecv),
     ];
 
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].0
+    }
+
     pub fn reduces(self) -> bool {
         matches!(self, AllReduce | Reduce | ReduceScatter)
     }
@@ -126,6 +130,12 @@ impl Case {
         };
         let algorithm = self.bytes() as f64 / microseconds / 1e3;
         (algorithm, algorithm * factor)
+    }
+}
+
+impl std::fmt::Display for Case {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} {} B", self.collective.name(), self.bytes())
     }
 }
 

@@ -1,12 +1,13 @@
-//! Times and checks NCCL's collectives through this crate, and compares that with raw NCCL.
+//! Times and checks NCCL's collectives through this crate, and compares that with raw NCCL and cudarc.
 
 mod args;
+mod buffers;
 mod case;
+mod check;
 mod compare;
 mod model;
-mod parity;
-mod rank;
-mod raw;
+mod ranks;
+mod run;
 mod sweep;
 mod threads;
 

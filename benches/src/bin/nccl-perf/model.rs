@@ -56,6 +56,11 @@ impl Model {
         parts.enumerate().map(wrong_in).sum()
     }
 
+    /// One period of a reduction's exact result.
+    pub fn exact_period(&self) -> Vec<f64> {
+        self.reduced().bounds.iter().map(|bound| bound.0).collect()
+    }
+
     fn mismatches(&self, part: &[u8], mut pattern: Pattern, start: usize) -> usize {
         let (dtype, size) = (self.case.dtype, self.case.dtype.size());
         pattern.bytes.rotate_left(start * size);

@@ -6,8 +6,11 @@ use anyhow::{Result, ensure};
 use nccl::{Comm, DType, Op};
 
 use crate::args::Sweep;
+use crate::buffers::Pair;
 use crate::case::{Case, Collective, ROOT};
-use crate::rank::Rank;
+use crate::check::count_wrong;
+use crate::ranks::{meet, total};
+use crate::run::Launch;
 use crate::threads;
 
 /// nccl-tests rounds each rank's part down to a multiple of this, and NCCL is slower on others.
@@ -25,13 +28,11 @@ pub fn run(args: &Sweep) -> Result<()> {
         "-b is {min_bytes} bytes, which is more than -e's {max_bytes}"
     );
     let wrong = if args.threads > 1 {
-        threads::prepare(args.threads)?;
-        threads::run(args.threads, max_bytes, |rank| all_tables(rank, args))?
+        threads::prepare(args.threads, threads::Baselines::default())?;
+        threads::run(args.threads, |comm| all_tables(comm, args))?
     } else {
         let comm = Comm::from_env()?;
-        let wrong = Rank::new(&comm, max_bytes)
-            .and_then(|mut rank| all_tables(&mut rank, args))
-            .inspect_err(|_| comm.abort())?;
+        let wrong = all_tables(&comm, args).inspect_err(|_| comm.abort())?;
         comm.finalize()?;
         wrong
     };
@@ -39,47 +40,58 @@ pub fn run(args: &Sweep) -> Result<()> {
     Ok(())
 }
 
-fn say(rank: &Rank, line: String) {
-    if rank.comm.rank() == 0 {
+fn say(comm: &Comm, line: String) {
+    if comm.rank() == 0 {
         println!("{line}");
     }
 }
 
 /// Gives the number of wrong elements.
-fn all_tables(rank: &mut Rank, args: &Sweep) -> Result<u64> {
-    let (
-        comm,
-        Sweep {
-            calls,
-            warmups,
-            checks,
-            ..
-        },
-    ) = (rank.comm, args);
+fn all_tables(comm: &Comm, args: &Sweep) -> Result<u64> {
+    let mut pair = Pair::new(comm, args.max_bytes)?;
+    let Sweep {
+        calls,
+        warmups,
+        checks,
+        replays,
+        ..
+    } = args;
     say(
-        rank,
+        comm,
         format!(
             "# NCCL {}, {} ranks; at each size {warmups} warm-up, {calls} timed and {checks} checked calls",
             nccl::version()?,
             comm.size(),
         ),
     );
+    if *replays > 0 {
+        say(
+            comm,
+            format!("# The timed calls are a graph, replayed {replays} time(s)"),
+        );
+    }
     let gpu = format!("GPU {}, {}", comm.device(), comm.context().name()?);
     for (peer, gpu) in comm.exchange(gpu.as_bytes())?.iter().enumerate() {
         say(
-            rank,
+            comm,
             format!("# Rank {peer}: {}", String::from_utf8_lossy(gpu)),
         );
     }
     args.collective
         .iter()
-        .map(|&(name, collective)| table(rank, args, name, collective))
+        .map(|&(name, collective)| table(comm, &mut pair, args, name, collective))
         .sum()
 }
 
-fn table(rank: &mut Rank, args: &Sweep, name: &str, collective: Collective) -> Result<u64> {
+fn table(
+    comm: &Comm,
+    pair: &mut Pair,
+    args: &Sweep,
+    name: &str,
+    collective: Collective,
+) -> Result<u64> {
     say(
-        rank,
+        comm,
         format!("#\n# {name:<46}{:^38}{:^38}", "out-of-place", "in-place")
             .trim_end()
             .to_owned(),
@@ -95,7 +107,7 @@ fn table(rank: &mut Rank, args: &Sweep, name: &str, collective: Collective) -> R
         ),
     ] {
         say(
-            rank,
+            comm,
             line(
                 '#',
                 case.map(String::from),
@@ -117,13 +129,14 @@ fn table(rank: &mut Rank, args: &Sweep, name: &str, collective: Collective) -> R
     let mut totals = Totals::default();
     for &(dtype_name, dtype) in &args.dtypes {
         for &(op_name, op) in ops {
-            for case in cases(args, collective, dtype, op, rank.comm.size()) {
-                let out_of_place = measure(rank, args, &case, &mut totals)?;
+            for case in cases(args, collective, dtype, op, comm.size()) {
+                let out_of_place = measure(comm, pair, args, case, &mut totals)?;
                 let in_place = match collective.works_in_place() {
                     true => measure(
-                        rank,
+                        comm,
+                        pair,
                         args,
-                        &Case {
+                        Case {
                             in_place: true,
                             ..case
                         },
@@ -138,7 +151,7 @@ fn table(rank: &mut Rank, args: &Sweep, name: &str, collective: Collective) -> R
                     op_name.to_owned(),
                     root.to_string(),
                 ];
-                say(rank, line(' ', case, [out_of_place, in_place]));
+                say(comm, line(' ', case, [out_of_place, in_place]));
             }
         }
     }
@@ -150,7 +163,7 @@ fn table(rank: &mut Rank, args: &Sweep, name: &str, collective: Collective) -> R
     };
     let mean = totals.buses.iter().sum::<f64>() / totals.buses.len() as f64;
     say(
-        rank,
+        comm,
         format!("# Out of bounds values : {verdict}\n# Avg bus bandwidth    : {mean:.4}"),
     );
     Ok(totals.wrong)
@@ -192,18 +205,36 @@ struct Totals {
 }
 
 /// The four cells of one case. Its time is the mean over the ranks.
-fn measure(rank: &mut Rank, args: &Sweep, case: &Case, totals: &mut Totals) -> Result<[String; 4]> {
-    rank.meet()?;
-    rank.run(case, args.warmups)?;
-    rank.meet()?;
+fn measure(
+    comm: &Comm,
+    pair: &mut Pair,
+    args: &Sweep,
+    case: Case,
+    totals: &mut Totals,
+) -> Result<[String; 4]> {
+    // SAFETY: the pair is borrowed for longer, and each run waits for its work.
+    let checked = [(case, unsafe { pair.regions() })];
+    let (launch, units) = match args.replays {
+        0 => (Launch::Eager, args.calls),
+        replays => (Launch::Graph(args.calls), replays),
+    };
+    let mut run = pair.run(comm, case, launch)?;
+    run(args.warmups)?;
+    meet(comm)?;
     let start = Instant::now();
-    rank.run(case, args.calls)?;
-    let nanoseconds = rank.total(start.elapsed().as_nanos() as u64)?;
-    let microseconds = nanoseconds as f64 / 1e3 / case.ranks as f64 / args.calls as f64;
+    run(units)?;
+    let nanoseconds = total(comm, start.elapsed().as_nanos() as u64)?;
+    let calls = units as f64 * launch.calls_in_a_unit() as f64;
+    let microseconds = nanoseconds as f64 / 1e3 / case.ranks as f64 / calls;
     let (algorithm, bus) = case.bandwidths(microseconds);
 
+    // Several calls in place would feed each other, so the graph that is checked has one.
+    if case.in_place && launch != Launch::Eager {
+        drop(run);
+        run = pair.run(comm, case, Launch::Graph(1))?;
+    }
     let wrong = (0..args.checks)
-        .map(|seed| rank.check(case, seed, |rank| rank.run(case, 1)))
+        .map(|seed| count_wrong(comm, &checked, seed, || run(1)))
         .sum::<Result<u64>>()?;
     totals.wrong += wrong;
     totals.buses.push(bus);
