@@ -19,4 +19,9 @@ fn main() {
     if let Err(error) = build.file("kernels/fast.cu").try_compile_image("fast") {
         nccl_device::cargo::show("error", &error.to_string());
     }
+    #[cfg(feature = "check")]
+    nccl_device::Build::new()
+        .file("kernels/check.cu")
+        .gdaki(false)
+        .compile("check");
 }

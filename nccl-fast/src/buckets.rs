@@ -2,11 +2,9 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::Arc;
 
-use nccl::cudarc::driver::{CudaStream, result};
 use nccl::kernel_rt::{self as rt, Facts, Mapping, RawLaunch};
-use nccl::{Buffer, Element, Error, Op, Result, View, ViewMut};
+use nccl::{Buffer, Element, Error, OnStream, Op, Result, View, ViewMut};
 use nccl_host::{Call, CallKind};
 
 use crate::Fast;
@@ -49,7 +47,6 @@ pub struct Buckets<T> {
     launched: usize,
     /// Where the peers have the buckets, if they lie in a window.
     mapping: Option<Mapping>,
-    side: Arc<CudaStream>,
 }
 
 struct Tensor {
@@ -104,9 +101,6 @@ impl<T: Element> Buckets<T> {
         for tensor in &tensors {
             buckets[tensor.bucket].tensors += 1;
         }
-        // Peers wait for these kernels, so they go ahead of the computation's.
-        let (_, most_urgent) = result::stream::get_priority_range()?;
-        let side = comm.context().new_stream_with_priority(most_urgent)?;
         Ok(Self {
             fast: fast.clone(),
             op,
@@ -114,7 +108,6 @@ impl<T: Element> Buckets<T> {
             buckets,
             launched: 0,
             mapping,
-            side,
         })
     }
 
@@ -156,12 +149,13 @@ impl<T: Element> Buckets<T> {
         let (bucket, _) = self.locate("ready", index)?;
         self.tensors[index].is_ready = true;
         self.buckets[bucket].ready += 1;
+        let fast = self.fast.clone();
         while self
             .buckets
             .get(self.launched)
             .is_some_and(|next| next.ready == next.tensors)
         {
-            self.launch_next()?;
+            self.launch_next(fast.side())?;
         }
         Ok(())
     }
@@ -170,15 +164,25 @@ impl<T: Element> Buckets<T> {
     /// begins the next step. The host does not wait.
     #[track_caller]
     pub fn finish(&mut self) -> Result<()> {
+        let fast = self.fast.clone();
+        self.finish_on(fast.side())?;
+        Ok(fast.comm().stream().join(&fast.0.side)?)
+    }
+
+    /// Like [`finish`](Self::finish), but launches on `place` and not on the side stream. With no
+    /// call of `ready` before it, a graph can capture this.
+    #[track_caller]
+    pub fn finish_on(&mut self, place: OnStream<'_>) -> Result<()> {
+        self.fast.on(place).checked("finish_on")?;
         while self.launched < self.buckets.len() {
-            self.launch_next()?;
+            self.launch_next(place)?;
         }
         self.launched = 0;
         self.tensors
             .iter_mut()
             .for_each(|tensor| tensor.is_ready = false);
         self.buckets.iter_mut().for_each(|bucket| bucket.ready = 0);
-        Ok(self.fast.comm().stream().join(&self.side)?)
+        Ok(())
     }
 
     fn locate(&self, call: &'static str, index: usize) -> Result<(usize, Range<usize>)> {
@@ -191,12 +195,9 @@ impl<T: Element> Buckets<T> {
     }
 
     #[track_caller]
-    fn launch_next(&mut self) -> Result<()> {
+    fn launch_next(&mut self, place: OnStream<'_>) -> Result<()> {
         let (comm, start) = (self.fast.comm(), self.buckets[0].memory.address());
-        let (on, memory) = (
-            self.fast.on(comm.on(&self.side)),
-            &mut self.buckets[self.launched].memory,
-        );
+        let (on, memory) = (self.fast.on(place), &mut self.buckets[self.launched].memory);
         let facts = Facts::of(memory);
         let work = Work::of(
             Collective::AllReduce,

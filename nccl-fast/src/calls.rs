@@ -119,7 +119,7 @@ calls! {
 
 impl<'a> FastOn<'a> {
     #[inline]
-    fn checked(&self, call: &'static str) -> Result<&Self> {
+    pub(crate) fn checked(&self, call: &'static str) -> Result<&Self> {
         if rt::belongs_to(self.place, self.fast.comm()) {
             return Ok(self);
         }

@@ -38,6 +38,7 @@ mod work;
 use std::fmt;
 use std::sync::Arc;
 
+use nccl::cudarc::driver::CudaStream;
 use nccl::{Comm, OnStream, Result};
 
 pub use buckets::Buckets;
@@ -61,6 +62,8 @@ struct Shared {
     engine: Option<engine::Engine>,
     widening: Option<fallback::Widening>,
     choices: Choices,
+    /// For buckets.
+    side: Arc<CudaStream>,
     comm: Comm,
 }
 
@@ -97,6 +100,10 @@ impl Fast {
             place,
             forced: None,
         }
+    }
+
+    fn side(&self) -> OnStream<'_> {
+        self.comm().on(&self.0.side)
     }
 }
 

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use nccl::cudarc::driver::result;
 use nccl::cudarc::driver::sys::CUdevice_attribute;
 use nccl::kernel_rt as rt;
 use nccl::{Comm, Error, Result, Support};
@@ -36,12 +37,16 @@ pub fn make(comm: &Comm, options: Options) -> Result<Fast> {
             )
         }),
     )?;
+    // Peers wait for the buckets' kernels, so those go ahead of the computation's.
+    let (_, most_urgent) = result::stream::get_priority_range()?;
+    let side = comm.context().new_stream_with_priority(most_urgent)?;
     let assemble = |engine, widening, choices| {
         Fast(Arc::new(Shared {
             kernels: kernels.clone(),
             engine,
             widening,
             choices,
+            side: side.clone(),
             comm: rt::share(comm),
         }))
     };

@@ -220,7 +220,7 @@ impl<'a, T: Element> Trial<'a, T> {
         self.begin()?;
         comm.stream()
             .memcpy_dtod(&self.send, &mut buckets.tensor_mut(0)?)?;
-        buckets.finish()?;
+        buckets.finish_on(comm.into())?;
         self.judge(
             "buckets",
             comm.download(&buckets.tensor(0)?)?,

@@ -51,6 +51,7 @@ impl Requirements {
     }
 
     /// `count` barriers for each of the three teams. A kernel usually takes one for each block.
+    #[doc(alias = "barrierCount")]
     pub fn barriers(self, count: u32) -> Self {
         self.lsa_barriers(count)
             .rail_barriers(count)
@@ -58,6 +59,7 @@ impl Requirements {
     }
 
     /// At least `count` barriers among the LSA team.
+    #[doc(alias = "lsaBarrierCount")]
     pub fn lsa_barriers(self, count: u32) -> Self {
         Self {
             lsa_barriers: self.lsa_barriers.max(count),
@@ -66,6 +68,7 @@ impl Requirements {
     }
 
     /// At least `count` barriers along the rail.
+    #[doc(alias = "railGinBarrierCount")]
     pub fn rail_barriers(self, count: u32) -> Self {
         Self {
             rail_barriers: self.rail_barriers.max(count),
@@ -88,6 +91,7 @@ impl Requirements {
     }
 
     /// `count` GIN signals on each context, numbered from 0. They start at zero.
+    #[doc(alias = "ginSignalCount")]
     pub fn gin_signals(self, count: u32) -> Self {
         Self {
             gin_signals: count,
@@ -96,6 +100,7 @@ impl Requirements {
     }
 
     /// `count` GIN counters on each context, numbered from 0. They start at zero.
+    #[doc(alias = "ginCounterCount")]
     pub fn gin_counters(self, count: u32) -> Self {
         Self {
             gin_counters: count,
@@ -104,6 +109,7 @@ impl Requirements {
     }
 
     /// At least `count` GIN contexts, each of which has queues of its own.
+    #[doc(alias = "ginContextCount")]
     pub fn gin_contexts(self, count: u32) -> Self {
         Self {
             gin_contexts: count,

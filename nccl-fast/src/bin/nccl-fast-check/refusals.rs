@@ -1,0 +1,102 @@
+//! Bad arguments, which leave the comm usable, and then a disagreement, which ends it.
+
+use std::fmt::Debug;
+
+use anyhow::{Result, bail, ensure};
+use nccl::{AsDType, DType, Op};
+use nccl_fast::{Buckets, Fast, Options};
+
+use crate::{meet, say};
+
+fn refused(result: nccl::Result<impl Debug>, words: &str) -> Result<()> {
+    match result {
+        Ok(value) => bail!("got {value:?}, not an error with {words:?}"),
+        Err(error) => ensure!(error.to_string().contains(words), "{error} lacks {words:?}"),
+    }
+    Ok(())
+}
+
+pub fn run(fast: &Fast) -> Result<()> {
+    let comm = fast.comm();
+    let (six, mut five) = (comm.alloc::<f32>(6)?, comm.alloc::<f32>(5)?);
+    let (mut residual, mut recv) = (comm.alloc::<f32>(6)?, comm.alloc::<f32>(6)?);
+    refused(
+        fast.all_reduce(&six, &mut five, Op::Sum),
+        "`recv` must have 6 elements, but has 5",
+    )?;
+    refused(fast.all_gather(&six, &mut five), "`recv` must have")?;
+    refused(
+        fast.all_reduce_rms_norm(&six, &mut five, &six, &mut recv, 0.0),
+        "`residual` must have 6 elements",
+    )?;
+    let mut norm = |weight, epsilon| {
+        fast.all_reduce_rms_norm(
+            &six,
+            &mut residual,
+            &six.slice(..weight)?,
+            &mut recv,
+            epsilon,
+        )
+    };
+    refused(norm(4, 0.0), "must be a multiple of 4, but is 6")?;
+    refused(norm(0, 0.0), "`weight` must have from 1 to 131072 elements")?;
+    refused(norm(3, f32::NAN), "`epsilon` must be finite")?;
+    let mixed = [
+        &mut AsDType::new_mut(&mut five, DType::F32)?,
+        &mut AsDType::new_mut(&mut recv, DType::F16)?,
+    ];
+    refused(
+        fast.all_reduce_many(mixed, Op::Sum),
+        "must have type f32, but has type f16",
+    )?;
+
+    refused(
+        Fast::with(comm, Options::new().blocks(0)),
+        "`blocks` must be from 1 to 64",
+    )?;
+    if let Some(why) = fast.choices().why_nccl() {
+        refused(Fast::with(comm, Options::new().kernels_only(true)), why)?;
+    }
+    refused(
+        Buckets::<f32>::new(fast, &[usize::MAX, 1], Op::Sum),
+        "the size of `lens`",
+    )?;
+    let mut buckets = Buckets::<f32>::new(fast, &[4, 4], Op::Avg)?;
+    refused(buckets.ready(2), "`index` must be below 2")?;
+    buckets.ready(0)?;
+    refused(buckets.ready(0), "has been marked ready")?;
+    refused(buckets.tensor_mut(0), "has been marked ready")?;
+    comm.wait()?;
+    say(comm, "bad arguments: refused")?;
+    if comm.size() == 1 {
+        return Ok(());
+    }
+
+    let is_odd_one = comm.rank() == 1;
+    let other = comm.split(Some(0), comm.rank())?.expect("it has a colour");
+    refused(
+        fast.on((&other).into())
+            .all_reduce_in_place(&mut five, Op::Sum),
+        "another comm",
+    )?;
+    refused(
+        Fast::with(comm, Options::new().exact_sums(is_odd_one)),
+        "the options must be equal",
+    )?;
+    refused(
+        Buckets::<f32>::new(fast, if is_odd_one { &[1, 2] } else { &[2, 1] }, Op::Sum),
+        "the tensors must be equal",
+    )?;
+    meet(comm)?;
+    let launched =
+        fast.all_reduce_in_place(if is_odd_one { &mut five } else { &mut recv }, Op::Sum);
+    let failed = launched.and_then(|()| comm.wait());
+    refused(failed.clone(), "all_reduce(5 x f32, sum")?;
+    refused(failed, "all_reduce(6 x f32, sum")?;
+    // The kernels that waited for each other have ended.
+    comm.stream().synchronize()?;
+    if comm.rank() == 0 {
+        println!("a disagreement: named");
+    }
+    Ok(())
+}
