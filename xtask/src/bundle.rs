@@ -38,12 +38,11 @@ pub fn bundle(args: &Args) -> Result<()> {
             .arg("--workspace")
             .args(cargo::each("--exclude", cargo::TOOLS)),
     )?;
-    let suite = cargo::build(cargo::portable_command(&release).args([
-        "--package",
-        cargo::TESTS,
-        "--test",
-        "*",
-    ]))?;
+    let suite = cargo::build(
+        cargo::portable_command(&release)
+            .args(cargo::each("--package", [cargo::TESTS, cargo::FAST]))
+            .args(["--test", "*"]),
+    )?;
 
     fs::create_dir_all(&out)?;
     fs::copy(

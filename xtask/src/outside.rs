@@ -50,6 +50,7 @@ pub fn check() -> Result<()> {
     let manifest = format!("[dependencies]\nnccl = '{version}'\n{patches}");
     user.run_first_program("from-archives", &manifest, program)?;
 
+    // The one build in CI that compiles nccl-fast for every architecture, as a user's does.
     setup::kernels()?;
     let manifest = format!("[dependencies]\n{all}{patches}");
     let folder = user.new_crate("from-all-archives", &manifest, program)?;
@@ -92,7 +93,7 @@ impl User {
     }
 
     fn cargo(&self, folder: &Path) -> Command {
-        let mut cargo = cargo::command(&[]);
+        let mut cargo = cargo::portable_command(&[]);
         cargo
             .current_dir(folder)
             .env("CARGO_TARGET_DIR", &self.builds)

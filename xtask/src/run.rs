@@ -161,7 +161,7 @@ impl Source {
         if uses.contains("mpi-sys") {
             setup::mpi()?;
         }
-        if uses.contains("nccl-device") || uses.contains(cargo::FAST) {
+        if uses.contains("nccl-device") {
             setup::kernels()?;
         }
         let mut build = self.cargo("build");
