@@ -126,6 +126,11 @@ impl Channel {
         self.roster.members[rank]
     }
 
+    /// The number of ranks that the job met with.
+    pub fn job_size(&self) -> usize {
+        self.roster.directory.size()
+    }
+
     /// The name of `rank`'s host. Panics if `rank` is out of range.
     pub fn host(&self, rank: usize) -> &str {
         self.roster.host(rank)

@@ -23,6 +23,7 @@ const CHECK: usize = 6;
 ///
 /// It serves one job. Its bytes and its `Display` form contain the secret.
 #[derive(Clone, PartialEq, Eq, Hash)]
+#[doc(alias = "ncclUniqueId")]
 pub struct UniqueId {
     pub(crate) address: SocketAddr,
     pub(crate) secret: Secret,

@@ -21,10 +21,13 @@ const MOST_CHANNELS: u32 = 64;
 #[non_exhaustive]
 pub enum CtaPolicy {
     /// As many blocks as give the most speed.
+    #[doc(alias = "NCCL_CTA_POLICY_DEFAULT")]
     Default,
     /// Fewer blocks where that costs little.
+    #[doc(alias = "NCCL_CTA_POLICY_EFFICIENCY")]
     Efficiency,
     /// The copy engines in place of blocks, where NCCL can.
+    #[doc(alias = "NCCL_CTA_POLICY_ZERO")]
     Zero,
 }
 
@@ -83,6 +86,7 @@ impl Config {
         /// The GPU to use, as your own cudarc context. By default the rank's place on its host picks one.
         context: Arc<CudaContext>;
         /// The name that errors, traces and NCCL's profiler give the comm.
+        #[doc(alias = "commName")]
         name: impl Into<String>;
         /// How long any call may wait for a peer. The default is `NCCL_RS_TIMEOUT`, in seconds, or 600 s.
         timeout: Duration;
@@ -101,29 +105,41 @@ impl Config {
         /// see the calls in NCCL's log, or to time them.
         copy_when_alone: bool;
         /// The network to use, such as `IB` or `Socket`.
+        #[doc(alias = "netName")]
         net_name: impl Into<String>;
         /// How NCCL trades speed against multiprocessors.
+        #[doc(alias = "CTAPolicy")]
         cta_policy: CtaPolicy;
         /// The size of the thread block clusters of NCCL's kernels, up to 8.
+        #[doc(alias = "cgaClusterSize")]
         cga_cluster_size: u32;
         /// The fewest blocks that a kernel of NCCL's uses.
+        #[doc(alias = "minCTAs")]
         min_ctas: u32;
         /// The most blocks that a kernel of NCCL's uses.
+        #[doc(alias = "maxCTAs")]
         max_ctas: u32;
         /// The number of blocks for NVLink SHARP kernels.
+        #[doc(alias = "nvlsCTAs")]
         nvls_ctas: u32;
         /// The number of channels for sends and receives to each peer on the network.
+        #[doc(alias = "nChannelsPerNetPeer")]
         channels_per_net_peer: u32;
         /// The network's traffic class.
+        #[doc(alias = "trafficClass")]
         traffic_class: u32;
         /// Lets split children share this comm's connections. They then take turns on the host, and
         /// aborting or revoking one aborts all.
+        #[doc(alias = "splitShare")]
         split_share: bool;
         /// Like [`split_share`](Self::split_share), for the result of shrinking a healthy comm.
+        #[doc(alias = "shrinkShare")]
         shrink_share: bool;
         /// Whether to use in-network reduction (SHARP).
+        #[doc(alias = "collnetEnable")]
         collnet: bool;
         /// Whether NCCL's kernels ask for NVLink-centric scheduling.
+        #[doc(alias = "nvlinkCentricSched")]
         nvlink_centric_sched: bool;
     }
 

@@ -36,14 +36,14 @@ impl ElementType for Dynamic {
 }
 
 macro_rules! elements {
-    ($($variant:ident: $rust:ty, $name:literal, $raw:ident;)*) => {
+    ($($variant:ident: $rust:ty, $name:literal, $raw:ident, $c_name:literal;)*) => {
         /// An element type as a value.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[doc(alias = "ncclDataType_t")]
         #[non_exhaustive]
         #[repr(u8)]
         pub enum DType {
-            $(#[doc = concat!("`", stringify!($rust), "`")] $variant = ncclDataType_t::$raw.0 as u8,)*
+            $(#[doc = concat!("`", stringify!($rust), "`")] #[doc(alias = $c_name)] $variant = ncclDataType_t::$raw.0 as u8,)*
         }
 
         impl DType {
@@ -82,18 +82,18 @@ macro_rules! elements {
 }
 
 elements! {
-    I8: i8, "i8", ncclInt8;
-    U8: u8, "u8", ncclUint8;
-    I32: i32, "i32", ncclInt32;
-    U32: u32, "u32", ncclUint32;
-    I64: i64, "i64", ncclInt64;
-    U64: u64, "u64", ncclUint64;
-    F16: half::f16, "f16", ncclFloat16;
-    F32: f32, "f32", ncclFloat32;
-    F64: f64, "f64", ncclFloat64;
-    BF16: half::bf16, "bf16", ncclBfloat16;
-    F8E4M3: float8::F8E4M3, "f8e4m3", ncclFloat8e4m3;
-    F8E5M2: float8::F8E5M2, "f8e5m2", ncclFloat8e5m2;
+    I8: i8, "i8", ncclInt8, "ncclInt8";
+    U8: u8, "u8", ncclUint8, "ncclUint8";
+    I32: i32, "i32", ncclInt32, "ncclInt32";
+    U32: u32, "u32", ncclUint32, "ncclUint32";
+    I64: i64, "i64", ncclInt64, "ncclInt64";
+    U64: u64, "u64", ncclUint64, "ncclUint64";
+    F16: half::f16, "f16", ncclFloat16, "ncclFloat16";
+    F32: f32, "f32", ncclFloat32, "ncclFloat32";
+    F64: f64, "f64", ncclFloat64, "ncclFloat64";
+    BF16: half::bf16, "bf16", ncclBfloat16, "ncclBfloat16";
+    F8E4M3: float8::F8E4M3, "f8e4m3", ncclFloat8e4m3, "ncclFloat8e4m3";
+    F8E5M2: float8::F8E5M2, "f8e5m2", ncclFloat8e5m2, "ncclFloat8e5m2";
 }
 
 impl DType {

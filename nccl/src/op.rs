@@ -11,15 +11,20 @@ use crate::{DType, Element, Source};
 #[non_exhaustive]
 pub enum Op {
     /// The sum. Integers wrap.
+    #[doc(alias = "ncclSum")]
     Sum,
     /// The product. Integers wrap.
+    #[doc(alias = "ncclProd")]
     Prod,
     /// The greatest value.
+    #[doc(alias = "ncclMax")]
     Max,
     /// The least value.
+    #[doc(alias = "ncclMin")]
     Min,
     /// The mean. Integers are summed in their own type and then divided; floats are first scaled
     /// by `1 / size`, rounded to their type.
+    #[doc(alias = "ncclAvg")]
     Avg,
     /// The sum, after each rank has multiplied its values by a scalar of its own.
     PreMulSum(Scalar),

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use nccl::sys::Functions;
+use nccl::sys::{Functions, later};
 
 const MANUAL: &str = include_str!("../../docs/from-c.md");
 const NOT_CALLED: &str = "## Functions that are not called";
@@ -22,7 +22,7 @@ fn each_function_is_reached_or_listed_with_the_reason() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     let source = source_in(&root.join("src")) + include_str!("../../nccl-sys/src/library.rs");
     let (reached, excused) = MANUAL.split_once(NOT_CALLED).unwrap();
-    for name in Functions::NAMES {
+    for name in Functions::NAMES.iter().chain(later::Functions::NAMES) {
         let (entry, is_called) = (format!("`{name}`"), source.contains(&format!("{name}(")));
         assert_eq!(reached.contains(&entry), is_called, "{name}");
         assert!(is_called || excused.contains(&entry), "{name}");

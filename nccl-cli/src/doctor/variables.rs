@@ -26,6 +26,7 @@ const OURS: &[&str] = &[
     "NCCL_RS_LOCAL_SIZE",
     "NCCL_RS_PORT_RANGE",
     "NCCL_RS_RANK",
+    "NCCL_RS_RESTARTS",
     "NCCL_RS_SECRET",
     "NCCL_RS_SIZE",
     TIMEOUT,

@@ -50,7 +50,7 @@ impl Channel {
         if let Some(failure) = self.failure() {
             return Err(failure.into());
         }
-        if self.size() == self.roster.directory.size() {
+        if self.size() == self.job_size() {
             return Ok(None);
         }
         let found = (self.scouts.lock())

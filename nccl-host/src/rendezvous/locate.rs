@@ -36,10 +36,12 @@ pub(crate) struct Occasion {
 impl Occasion {
     /// Tells apart the meetings of a job that makes several comms.
     pub fn next(placement: &Placement) -> Self {
-        static MEETINGS: Mutex<BTreeMap<([u8; 32], usize), u64>> = Mutex::new(BTreeMap::new());
+        /// A job, a rank, and which of its starts this is.
+        type Process = ([u8; 32], usize, usize);
+        static MEETINGS: Mutex<BTreeMap<Process, u64>> = Mutex::new(BTreeMap::new());
         let mut meetings = MEETINGS.lock();
         let count = meetings
-            .entry((placement.job.0, placement.rank))
+            .entry((placement.job.0, placement.rank, placement.restarts))
             .or_default();
         *count += 1;
         Self {

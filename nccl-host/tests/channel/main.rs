@@ -12,5 +12,6 @@ mod partition;
 mod placement;
 mod processes;
 mod recovery;
+mod rejoining;
 mod support;
 mod traces;

@@ -6,15 +6,15 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use cudarc::driver::{CudaContext, CudaStream};
 use nccl_host::{Channel, Placement, UniqueId};
-use nccl_sys::{Library, ncclResult_t, ncclUniqueId};
+use nccl_sys::{Library, ncclComm_t, ncclResult_t, ncclUniqueId};
 
 use super::core::{Family, fail_channel};
 use super::handle::{Clique, Shared};
 use super::introduction::{Acquaintance, introduce};
 use super::{Comm, Core, Handle, Owner, enlarge, watchdog};
 use crate::config::Settings;
-use crate::library::{self, call};
-use crate::quirks::Quirks;
+use crate::library::{self, Refusal, call};
+use crate::quirks::{self, Quirks};
 use crate::{Buffer, Config, Error, Result, cuda, environment, log};
 
 /// One root serving more ranks than this makes NCCL's bootstrap slow.
@@ -204,6 +204,8 @@ pub(super) fn init_from(
     )
     .map_err(spoil)?;
 
+    // NCCL reads the setting once, perhaps while it makes the comm.
+    quirks::registers_in_graphs();
     // The variable overrides the config. It would cost a thread per call and gain nothing, since
     // every call here already has a deadline.
     if environment::switch("NCCL_COMM_BLOCKING") == Some(false) {
@@ -330,8 +332,7 @@ pub(super) fn assemble(
         handle: Arc::new(Handle::new(
             nccl,
             stream.context(),
-            channel.rank(),
-            channel.recorder(),
+            &channel,
             clique,
             shared,
         )),
@@ -355,23 +356,29 @@ pub(super) fn assemble(
 
 /// Every length check rests on NCCL's seeing the comm as the host channel does.
 pub(super) fn verify(comm: Comm) -> Result<Comm> {
-    let nccl = comm.core.handle.nccl;
-    let [mut rank, mut size, mut device] = [-1; 3];
-    let inside = comm.core.enter()?;
-    // SAFETY: the comm is live and locked, and NCCL writes the numbers before it returns.
-    let asked = unsafe {
-        call!(nccl, ncclCommUserRank(inside.raw(), &mut rank))
-            .and(call!(nccl, ncclCommCount(inside.raw(), &mut size)))
-            .and(call!(nccl, ncclCommCuDevice(inside.raw(), &mut device)))
-    };
-    drop(inside);
-    asked.map_err(|refusal| comm.core.refused(refusal))?;
-    if [rank, size, device]
-        != [comm.rank(), comm.size(), comm.device()].map(|number| number as c_int)
-    {
+    // SAFETY: the comm is live and locked.
+    let place = unsafe { place_of(comm.core.handle.nccl, comm.core.enter()?.raw()) };
+    let [rank, size, device] = place.map_err(|refusal| comm.core.refused(refusal))?;
+    if [rank, size, device] != [comm.rank(), comm.size(), comm.device()] {
         let reason =
             format!("expected {comm:?}, but NCCL made rank {rank} of {size} on GPU {device}");
         return Err(comm.core.fail_with(Error::invalid("init", reason)));
     }
     Ok(comm)
+}
+
+/// The rank, the size and the GPU of a comm, as NCCL has them.
+///
+/// # Safety
+///
+/// `raw` is a live comm of `nccl`'s that no other thread is using.
+pub(super) unsafe fn place_of(nccl: &Library, raw: ncclComm_t) -> Result<[usize; 3], Refusal> {
+    let [mut rank, mut size, mut device] = [-1; 3];
+    // SAFETY: the caller's promise, and NCCL writes the numbers before it returns.
+    unsafe {
+        call!(nccl, ncclCommUserRank(raw, &mut rank))?;
+        call!(nccl, ncclCommCount(raw, &mut size))?;
+        call!(nccl, ncclCommCuDevice(raw, &mut device))?;
+    }
+    Ok([rank, size, device].map(|number| number as usize))
 }

@@ -49,6 +49,7 @@ impl Comm {
     ) -> Result<Option<Self>> {
         const CALL: &str = "split";
         let core = &self.core;
+        core.channel.require_peers(CALL)?;
         let settings = config.resolve(CALL, &format!("{}/{}", self.name(), color.unwrap_or(0)))?;
         let context = config.context.as_ref().unwrap_or(self.context());
         cuda::require_context(CALL, "context", self.context(), context)?;
@@ -123,6 +124,7 @@ impl Comm {
     #[track_caller]
     pub fn shrink(&self, excluded: &[usize]) -> Result<Self> {
         const CALL: &str = "shrink";
+        self.core.channel.require_peers(CALL)?;
         let mut stays = vec![true; self.size()];
         for &actual in excluded {
             *stays.get_mut(actual).ok_or(Error::Rank {
@@ -159,6 +161,7 @@ impl Comm {
     /// the ranks that are not proven dead. A rank that the others have gone on without gets an error.
     #[track_caller]
     pub fn recover(&self) -> Result<Recovery> {
+        self.core.channel.require_peers("recover")?;
         self.revoke();
         let options = &self.core.settings.options;
         let (channel, mut ranks) = self.core.channel.recover(options)?;

@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use super::handle::{Handle, Stage};
@@ -23,6 +23,9 @@ impl Handle {
         mut goal: Stage,
         first: impl FnOnce() + Send + 'static,
     ) {
+        if self.is_borrowed {
+            return self.give_back();
+        }
         let mut plan = self.plan.lock();
         if plan.goal >= goal {
             return;
@@ -111,6 +114,10 @@ impl Handle {
     /// Starts to destroy a comm that nothing can use any more. NCCL waits for the ranks on this
     /// host to do the same, and so does the process's exit, for up to `patience`.
     pub(super) fn destroy(self: &Arc<Self>, patience: Duration) -> Receiver<Result<()>> {
+        if self.is_borrowed {
+            self.give_back();
+            return mpsc::channel().1;
+        }
         self.plan.lock().goal = Stage::Freed;
         let handle = self.clone();
         background::spawn("nccl-destroy", patience, move || {
@@ -140,6 +147,13 @@ impl Handle {
         *stage = Stage::Freed;
         self.forget();
         outcome.map_err(|refusal| refusal.explain(self.nccl, Some(self.rank)).into())
+    }
+
+    /// Ends a borrow. NCCL's comm and its work are left as they are.
+    fn give_back(&self) {
+        self.plan.lock().goal = Stage::Freed;
+        *self.stage.lock() = Stage::Freed;
+        self.forget();
     }
 
     /// Lets go of what had to outlive NCCL's comm.

@@ -26,7 +26,6 @@ impl Comm {
     /// exchange between the hosts. It also does, with a warning, if a newcomer fails half-way.
     /// This comm is then as it was.
     #[track_caller]
-    #[must_use = "the newcomers are in the comm that is returned"]
     pub fn admit(&self) -> Result<Option<Self>> {
         let core = &self.core;
         let start = |channel| {
@@ -51,6 +50,11 @@ impl Comm {
     /// The number that this rank had when its job met. It outlasts recovery and restarts.
     pub fn job_rank(&self) -> usize {
         self.core.channel.job_rank(self.rank())
+    }
+
+    /// The number of ranks that its job met with.
+    pub fn job_size(&self) -> usize {
+        self.core.channel.job_size()
     }
 
     /// A comm of `size` ranks: these, with their numbers, and after them new ones, which call

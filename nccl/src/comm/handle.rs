@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::thread::ThreadId;
 
 use cudarc::driver::CudaContext;
-use nccl_host::Recorder;
+use nccl_host::Channel;
 use nccl_sys::{Library, ncclComm, ncclComm_t, ncclResult_t};
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 use spin::mutex::{SpinMutex, SpinMutexGuard};
@@ -75,6 +75,8 @@ pub(crate) struct Handle {
     pub shared: Option<Shared>,
     pub(super) context: Arc<CudaContext>,
     pub(super) rank: usize,
+    /// Its owner may free it between any two of the program's calls, so no other thread touches it.
+    pub(super) is_borrowed: bool,
     /// This kind unlocks with a plain store. An atomic exchange straight after a launch would wait
     /// for the driver's write to the GPU.
     queue: SpinMutex<Queue>,
@@ -126,8 +128,7 @@ impl Handle {
     pub(super) fn new(
         nccl: &'static Library,
         context: &Arc<CudaContext>,
-        rank: usize,
-        recorder: Recorder,
+        channel: &Channel,
         clique: Arc<Clique>,
         shared: Option<Shared>,
     ) -> Self {
@@ -135,13 +136,14 @@ impl Handle {
             nccl,
             clique: Arc::downgrade(&clique),
             symmetric: Registry::default(),
-            graphs: Graphs::new(),
+            graphs: Graphs::default(),
             registrations: Registrations::default(),
             slot: Slot::default(),
             shared,
             context: context.clone(),
-            rank,
-            queue: SpinMutex::new(Queue::new(recorder)),
+            rank: channel.rank(),
+            is_borrowed: channel.is_borrowed(),
+            queue: SpinMutex::new(Queue::new(channel.recorder())),
             entries: AtomicU64::new(0),
             plan: Mutex::new(Plan {
                 goal: Stage::Live,
@@ -246,7 +248,7 @@ impl Handle {
         // Held throughout, because setting up writes what NCCL reads here.
         let plan = self.plan.lock();
         let raw = self.slot.load(Ordering::Acquire);
-        if raw.is_null() || plan.setting_up > 0 {
+        if raw.is_null() || self.is_borrowed || plan.setting_up > 0 {
             return None;
         }
         let mut code = ncclResult_t::ncclSuccess;

@@ -70,6 +70,18 @@ pub(crate) struct Acquaintance {
     pub ranks_on_gpu: u32,
 }
 
+impl Acquaintance {
+    /// All that can be known of a comm whose ranks cannot be asked.
+    pub(super) fn with_nobody(context: &CudaContext) -> Result<Self> {
+        Ok(Self {
+            comm_id: random_id(),
+            oldest_gpu: context.compute_capability()?.0,
+            take_turns: false,
+            ranks_on_gpu: 1,
+        })
+    }
+}
+
 /// Also says whether any rank `grows` a comm that it has.
 #[track_caller]
 pub(super) fn introduce(

@@ -13,6 +13,7 @@ mod mpi;
 mod owner;
 mod properties;
 mod queue;
+mod raw;
 mod registration;
 mod wait;
 mod watchdog;

@@ -70,6 +70,7 @@ impl Capture {
         comms.sort_unstable_by_key(|comm| comm.core.handle.lock_order());
         comms.dedup_by_key(|comm| Arc::as_ptr(&comm.core));
         for comm in &comms {
+            comm.core.channel.require_peers(CALL)?;
             cuda::require_context(CALL, "comms", first.context(), comm.context())?;
             comm.core.handle.graphs.expect_one();
         }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
 use parking_lot::Mutex;
 
-use crate::{Result, cuda, quirks};
+use crate::{Result, cuda};
 
 /// A stream that is being captured. Dropping it discards the graph.
 pub(super) struct OpenStream<'a>(&'a CudaStream);
@@ -91,6 +91,7 @@ impl Drop for Executable {
 }
 
 /// A comm's graphs. NCCL's abort waits until all have been destroyed.
+#[derive(Default)]
 pub(crate) struct Graphs {
     has_had_any: AtomicBool,
     count: AtomicU64,
@@ -98,16 +99,6 @@ pub(crate) struct Graphs {
 }
 
 impl Graphs {
-    pub fn new() -> Self {
-        // NCCL reads the setting once, perhaps while it makes the comm.
-        quirks::registers_in_graphs();
-        Self {
-            has_had_any: AtomicBool::new(false),
-            count: AtomicU64::new(0),
-            live: Mutex::default(),
-        }
-    }
-
     /// Call before finding the comm healthy.
     pub(super) fn expect_one(&self) {
         self.has_had_any.store(true, SeqCst);

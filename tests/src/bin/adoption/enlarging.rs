@@ -1,0 +1,151 @@
+//! Rejoining, growing and properties.
+
+use std::time::Duration;
+use std::{fs, process, thread};
+
+use anyhow::Result;
+use nccl::{Comm, Config, UniqueId};
+use nccl_tests::report::Report;
+
+use crate::{assert_refused, exercise};
+
+const TOO_OLD: &str = "needs NCCL 2.29.2 or later, but 2.28";
+
+/// Kills this process once it is in NCCL's init, which runs on a thread of this name.
+fn die_inside_nccl() {
+    let is_inside = || {
+        let mut tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
+        tasks.any(|task| {
+            fs::read(task.path().join("comm")).is_ok_and(|name| name == b"nccl-set-up\n")
+        })
+    };
+    thread::spawn(move || {
+        while !is_inside() {
+            thread::sleep(Duration::from_micros(200));
+        }
+        process::abort();
+    });
+}
+
+pub fn rejoin(victims: &[usize], fumble: bool) -> Result<()> {
+    let restarts: usize = std::env::var("NCCL_RS_RESTARTS")?.parse()?;
+    let fumbles = fumble && restarts == 1;
+    if fumbles {
+        die_inside_nccl();
+    }
+    let mut comm = Comm::from_env()?;
+    let me = comm.job_rank();
+    assert_eq!(comm.newcomers().contains(&comm.rank()), restarts > 0);
+    if restarts == 0 {
+        assert!(comm.admit()?.is_none());
+        let child = comm.split(Some(0), 0)?.unwrap();
+        assert_refused(child.admit(), "only to a comm from `from_env`");
+        // Nobody dies before all have come this far.
+        if comm.barrier().is_ok() && victims.contains(&me) {
+            thread::sleep(Duration::from_millis(300));
+        }
+    }
+    if fumbles || (restarts == 0 && victims.contains(&me)) {
+        process::abort();
+    }
+
+    let step = |comm: &Comm| -> Result<Option<Comm>> {
+        exercise(comm)?;
+        thread::sleep(Duration::from_millis(20));
+        Ok(comm.admit()?)
+    };
+    loop {
+        match step(&comm) {
+            Ok(Some(larger)) => comm = larger,
+            Ok(None) if comm.size() == comm.job_size() => break,
+            Ok(None) => {}
+            Err(error) => {
+                Report::print(me, "failed", error.downcast::<nccl::Error>()?);
+                comm = comm.recover()?.comm;
+            }
+        }
+    }
+    assert_eq!(comm.rank(), me);
+    exercise(&comm.split(Some(me % 2), 0)?.unwrap())?;
+    Report::print(me, "whole", restarts);
+    Ok(())
+}
+
+pub fn grow(old: usize, fumble: bool) -> Result<()> {
+    let world = Comm::from_env()?;
+    let (rank, size) = (world.rank(), world.size());
+    let made = (rank == 0).then(UniqueId::new).transpose()?;
+    let ids = world.exchange(&made.map_or(Vec::new(), |id| id.to_bytes().to_vec()))?;
+    let id = UniqueId::from_bytes(&ids[0])?;
+    let part = world.split((rank < old).then_some(0), 0)?;
+    // A comm of another family, which the fate of the newcomers' ranks in `world` cannot touch.
+    let small = part.map(|part| part.shrink(&[])).transpose()?;
+    world.barrier()?;
+    drop(world);
+
+    if nccl::version()? < nccl::sys::later::SINCE {
+        if let Some(small) = small {
+            assert_refused(small.grow(&id, size), TOO_OLD);
+            exercise(&small)?;
+        }
+        Report::print(rank, "done", "refused");
+        return Ok(());
+    }
+    let is_last = rank == size - 1;
+    let grown = match &small {
+        Some(small) => {
+            assert_refused(small.grow(&id, old), "`size` must be from");
+            if old > 1 {
+                assert_refused(small.grow(&id, size + rank), "must be equal on all ranks");
+            }
+            small.grow(&id, size)
+        }
+        None => {
+            if fumble && is_last {
+                die_inside_nccl();
+            }
+            Comm::from_id(&id, rank, size, &Config::new())
+        }
+    };
+    if fumble {
+        assert_refused(grown, "died");
+        if let Some(small) = small {
+            exercise(&small.recover()?.comm)?;
+        }
+        Report::print(rank, "done", "went on");
+        return Ok(());
+    }
+
+    let grown = grown?;
+    assert_eq!((grown.rank(), grown.size()), (rank, size));
+    small.as_ref().map(exercise).transpose()?;
+    drop(small);
+    exercise(&grown)?;
+    properties(&grown)?;
+    grown.barrier()?;
+    if is_last {
+        thread::sleep(Duration::from_millis(300));
+        process::abort();
+    }
+    let error: nccl::Error = exercise(&grown).unwrap_err().downcast()?;
+    assert_eq!(error.failure().unwrap().ranks(), [size - 1]);
+    exercise(&grown.recover()?.comm)?;
+    Report::print(rank, "done", "grew");
+    Ok(())
+}
+
+pub fn properties(comm: &Comm) -> Result<()> {
+    if nccl::version()? < nccl::sys::later::SINCE {
+        assert_refused(comm.properties(), TOO_OLD);
+    } else {
+        let said = comm.properties()?;
+        assert_eq!(
+            (said.rank, said.size, said.device),
+            (comm.rank(), comm.size(), comm.device())
+        );
+        let teams = comm.size() / comm.lsa_team()?.size();
+        assert!(said.lsa_teams.is_none_or(|said| said == teams), "{said:?}");
+        println!("{said:?}");
+    }
+    exercise(comm)
+}
