@@ -56,6 +56,9 @@ pub enum CallKind {
     Recv,
     /// A user's kernel: kept for the flight record, never compared.
     Kernel,
+    /// No call, but the recorder's word that its first `count` calls have been matched.
+    #[doc(hidden)]
+    Matched,
 }
 
 /// Where a call's buffers are. Collectives must agree on both. A send's `send` and its receive's
@@ -113,11 +116,12 @@ impl CallKind {
             Self::Send => "send",
             Self::Recv => "recv",
             Self::Kernel => "kernel",
+            Self::Matched => "matched",
         }
     }
 
     pub(crate) fn is_collective(self) -> bool {
-        !matches!(self, Self::Send | Self::Recv | Self::Kernel)
+        !matches!(self, Self::Send | Self::Recv | Self::Kernel | Self::Matched)
     }
 
     fn has_layout(self) -> bool {

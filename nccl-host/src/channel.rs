@@ -57,7 +57,7 @@ struct Offspring {
 
 impl Channel {
     fn open(node: &Arc<Node>, id: Id, kin: Kin, roster: Arc<Roster>, o: &Options) -> Self {
-        let (recorder, ring) = Recorder::new(node.clone(), id);
+        let (recorder, ring) = Recorder::new(node.clone(), id, &roster);
         let plan = Plan {
             id,
             kin,

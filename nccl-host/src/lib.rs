@@ -43,6 +43,6 @@ pub use failure::{Cause, Failure, RankCall};
 pub use net::public_address;
 pub use options::Options;
 pub use placement::{Launcher, Placement};
-pub use recorder::{Mark, Recorder};
+pub use recorder::{Mark, Receipt, Recorder};
 pub use rendezvous::MAX_RANKS;
 pub use unique_id::UniqueId;

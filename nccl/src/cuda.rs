@@ -3,6 +3,7 @@
 //! cudarc's own wrappers bind the context on every call and skip their work when an unrelated error
 //! is pending in it. Ordering must be neither slow nor skipped.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
@@ -132,25 +133,33 @@ fn readiness(code: sys::CUresult) -> Result<bool, DriverError> {
 }
 
 /// While one lives, this thread's queries and frees do not spoil a capture on some other stream.
-pub(crate) struct Polling(sys::CUstreamCaptureMode);
+pub(crate) struct Polling(Option<sys::CUstreamCaptureMode>);
+
+thread_local! {
+    static IS_POLLING: Cell<bool> = const { Cell::new(false) };
+}
 
 impl Polling {
+    /// Inside another it does nothing.
     pub fn begin() -> Self {
-        let mut guard = Self(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
-        guard.swap();
-        guard
-    }
-
-    fn swap(&mut self) {
-        // SAFETY: the pointer is to a valid mode, which is the only way for the call to fail.
-        unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut self.0) };
+        let relaxed = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        Self((!IS_POLLING.replace(true)).then(|| exchange_capture_mode(relaxed)))
     }
 }
 
 impl Drop for Polling {
     fn drop(&mut self) {
-        self.swap();
+        if let Some(earlier) = self.0 {
+            exchange_capture_mode(earlier);
+            IS_POLLING.set(false);
+        }
     }
+}
+
+fn exchange_capture_mode(mut mode: sys::CUstreamCaptureMode) -> sys::CUstreamCaptureMode {
+    // SAFETY: the pointer is to a valid mode, which is the only way for the call to fail.
+    unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+    mode
 }
 
 /// Refuses a stream or buffer whose context is not `expected`.

@@ -128,7 +128,7 @@ pub(super) struct Lane {
     pub digest: u64,
     /// The calls that are not confirmed yet, each with the digest that ends in it.
     history: VecDeque<(Entry, u64)>,
-    /// Calls known to match everywhere because an all-gather that followed them is complete.
+    /// Calls known to match everywhere from a receipt, or from an all-gather that followed them.
     settled: u64,
     want: u64,
 }
@@ -191,12 +191,23 @@ impl Lane {
             .map(|partner| partner.rank)
     }
 
-    /// Asks to have the calls below the recorder's `index` confirmed without delay.
-    pub fn hurry(&mut self, index: u64) {
+    /// How many of its calls lie below the recorder's `index`.
+    fn count_below(&self, index: u64) -> u64 {
         let below = self
             .history
             .partition_point(|(entry, _)| entry.index < index);
-        self.want = self.want.max(self.confirmed() + below as u64);
+        self.confirmed() + below as u64
+    }
+
+    /// Asks to have the calls below the recorder's `index` confirmed without delay.
+    pub fn hurry(&mut self, index: u64) {
+        self.want = self.want.max(self.count_below(index));
+    }
+
+    /// Takes the calls below the recorder's `index` as confirmed.
+    pub fn forget_below(&mut self, index: u64) {
+        self.settle(self.count_below(index));
+        self.trim();
     }
 
     pub fn settle(&mut self, count: u64) {

@@ -62,6 +62,12 @@ impl Ledger {
         let size = circle.roster.size();
         for _ in 0..self.ring.slots() {
             let Ok(call) = self.ring.pop() else { break };
+            if call.kind == CallKind::Matched {
+                self.lanes
+                    .values_mut()
+                    .for_each(|lane| lane.forget_below(call.count));
+                continue;
+            }
             let entry = self.remember(Step::Gpu(call), now);
             self.taken += 1;
             self.active = Some(now);
@@ -71,6 +77,8 @@ impl Ledger {
             }
             let peer = call.peer as usize;
             let key = match call.kind {
+                // Its peers have no channel, so there is nobody to compare with.
+                _ if circle.roster.is_borrowed => continue,
                 CallKind::Send | CallKind::Recv if peer >= size => {
                     return Err(Cause::Library(format!(
                         "{call} is outside the {size} ranks"

@@ -22,6 +22,25 @@ pub(crate) struct Queue {
     /// The most recently used is last. A wait records events on them, so that a launch need not.
     streams: Vec<Arc<CudaStream>>,
     events: VecDeque<Arc<CudaEvent>>,
+    spares: Spares,
+}
+
+/// The events of earlier waits. Making and destroying one holds up other threads' launches.
+#[derive(Default)]
+struct Spares(Vec<Arc<CudaEvent>>);
+
+impl Spares {
+    fn tail_of(&mut self, stream: &CudaStream) -> Result<Arc<CudaEvent>> {
+        if let Some(unused) = self.0.iter().find(|event| Arc::strong_count(event) == 1) {
+            cuda::record(unused, stream)?;
+            return Ok(unused.clone());
+        }
+        let event = Arc::new(cuda::tail_of(stream)?);
+        if self.0.len() < KEPT_STREAMS {
+            self.0.push(event.clone());
+        }
+        Ok(event)
+    }
 }
 
 impl Queue {
@@ -33,6 +52,7 @@ impl Queue {
             launches: 0,
             streams: Vec::new(),
             events: VecDeque::new(),
+            spares: Spares::default(),
         }
     }
 
@@ -84,7 +104,7 @@ impl Queue {
 
     /// The end of all the work, and of whatever is on `also`.
     pub(super) fn tail(
-        &self,
+        &mut self,
         call: &'static str,
         also: Option<&Arc<CudaStream>>,
     ) -> Result<Vec<Arc<CudaEvent>>> {
@@ -96,9 +116,14 @@ impl Queue {
         let mut events: Vec<_> = self.events.iter().cloned().collect();
         for stream in self.streams.iter().chain(also) {
             cuda::prepare(call, stream)?;
-            events.push(Arc::new(cuda::tail_of(stream)?));
+            events.push(self.spares.tail_of(stream)?);
         }
         Ok(events)
+    }
+
+    /// The end of what is on `stream`, whose context must be current.
+    pub(super) fn tail_of(&mut self, stream: &CudaStream) -> Result<Arc<CudaEvent>> {
+        self.spares.tail_of(stream)
     }
 
     pub(super) fn launches(&self) -> u64 {

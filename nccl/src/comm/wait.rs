@@ -1,9 +1,10 @@
 //! Waiting for a comm's work, in a way that ends and never passes garbage off as success.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cudarc::driver::{CudaEvent, CudaStream, result};
-use nccl_host::Mark;
+use nccl_host::{Mark, Receipt};
 
 use super::queue::Queue;
 use super::{Comm, Core, OnStream};
@@ -15,6 +16,9 @@ use crate::{Element, Error, Result, Source, cuda};
 pub(super) struct Pending {
     events: Vec<Arc<CudaEvent>>,
     mark: Mark,
+    receipt: Option<Receipt>,
+    /// The channel has been asked to confirm the mark.
+    is_requested: AtomicBool,
     launches: u64,
     /// The handle of the one stream that the events cover, if not all.
     only: Option<usize>,
@@ -28,25 +32,39 @@ impl Core {
         events: Vec<Arc<CudaEvent>>,
         only: Option<&CudaStream>,
     ) -> Pending {
-        let mark = queue.recorder.mark();
-        self.channel.request(&mark);
-        Pending {
+        let pending = Pending {
             events,
-            mark,
+            mark: queue.recorder.mark(),
+            receipt: queue.recorder.receipt(),
+            is_requested: AtomicBool::new(false),
             launches: queue.launches(),
             only: only.map(|stream| stream.cu_stream() as usize),
+        };
+        self.mark_to_confirm(&pending);
+        pending
+    }
+
+    /// What the channel must still confirm. It is asked to, unless the receipt can do instead.
+    fn mark_to_confirm(&self, pending: &Pending) -> Mark {
+        match pending.receipt.as_ref().and_then(Receipt::is_matched) {
+            Some(true) => return Mark::default(),
+            None if !pending.is_requested.swap(true, Relaxed) => {
+                self.channel.request(&pending.mark)
+            }
+            _ => {}
         }
+        pending.mark.clone()
     }
 
     /// Whether the work has succeeded. A failure is returned, but not yet counted as collected.
     pub(super) fn poll(&self, pending: &Pending) -> Result<bool> {
-        let mut done = true;
+        let (mark, mut done) = (self.mark_to_confirm(pending), true);
         for event in &pending.events {
             done = done
                 && cuda::is_complete(event)
                     .map_err(|error| super::core::fail_channel(&self.channel, error.into()))?;
         }
-        let done = done && self.channel.confirmed(&pending.mark);
+        let done = done && self.channel.confirmed(&mark);
         self.heed_kernels();
         // Last, because stopped work looks like finished work.
         match self.channel.failure() {
@@ -58,6 +76,9 @@ impl Core {
     /// Notes that the work has succeeded, so that a later failure puts none of it at risk.
     pub(super) fn settle(&self, pending: &Pending) {
         if let Some(mut inside) = self.handle.try_enter_live() {
+            if pending.receipt.is_some() {
+                inside.recorder.vouch_for(&pending.mark);
+            }
             inside.settle(pending.launches, |stream| {
                 pending
                     .only
@@ -67,7 +88,7 @@ impl Core {
     }
 
     fn finish(&self, call: &'static str, pending: &Pending) -> Result<()> {
-        let waited = Backoff::start();
+        let (waited, _polling) = (Backoff::start(), cuda::Polling::begin());
         while !self.poll(pending)? {
             if waited.elapsed() > self.timeout() {
                 return Err(Error::Failed(self.channel.time_out(call)));
@@ -82,10 +103,11 @@ impl Core {
         if self.channel.confirmed(&mark) {
             return Ok(());
         }
-        self.channel.request(&mark);
         let pending = Pending {
             events: Vec::new(),
             mark,
+            receipt: None,
+            is_requested: AtomicBool::new(false),
             launches: 0,
             only: None,
         };
@@ -94,8 +116,9 @@ impl Core {
 
     /// Waits for all the comm's work, and for whatever is on `also`. Like `poll`, it collects no failure.
     pub(crate) fn drain(&self, call: &'static str, also: Option<&Arc<CudaStream>>) -> Result<()> {
-        let inside = self.handle.enter();
-        let pending = self.pending(&inside, inside.tail(call, also)?, None);
+        let mut inside = self.handle.enter();
+        let events = inside.tail(call, also)?;
+        let pending = self.pending(&inside, events, None);
         drop(inside);
         self.finish(call, &pending).map(|()| self.settle(&pending))
     }
@@ -172,12 +195,9 @@ impl OnStream<'_> {
     pub(super) fn pending(&self, call: &'static str) -> Result<Pending> {
         let core = &self.comm.core;
         Usage::new(call, core, self.stream)?.eager()?;
-        let inside = core.enter()?;
-        Ok(core.pending(
-            &inside,
-            vec![Arc::new(cuda::tail_of(self.stream)?)],
-            Some(self.stream),
-        ))
+        let mut inside = core.enter()?;
+        let events = vec![inside.tail_of(self.stream)?];
+        Ok(core.pending(&inside, events, Some(self.stream)))
     }
 }
 

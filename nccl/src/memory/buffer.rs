@@ -53,6 +53,7 @@ impl<T: Element> Buffer<T> {
     /// lacks CUDA's virtual memory, as under `NCCL_CUMEM_ENABLE=0`.
     #[doc(alias = "ncclCommRegister", alias = "ncclCommDeregister")]
     pub fn register(&mut self, comm: &Comm) -> Result<()> {
+        comm.core.channel.require_peers("register")?;
         cuda::require_context(
             "register",
             "self",

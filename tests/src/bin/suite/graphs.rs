@@ -194,6 +194,9 @@ fn a_framework_captures_by_itself(comm: &Comm) -> Result<()> {
     let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
     let graph = stream.end_capture(flags)?.expect("it has calls");
     let captured = capture.finish()?;
+    graph.upload()?;
+    stream.synchronize()?;
+    meet(comm)?;
     stall(&stream, 20);
     captured.replay(&stream, || graph.launch())?;
     assert_all(comm, &sum, rank_sum(comm) * comm.size() as u32);

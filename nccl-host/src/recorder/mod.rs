@@ -1,10 +1,15 @@
 //! The enqueue path's end of the channel.
 
+mod board;
+mod segment;
+
 use std::{panic::Location, sync::Arc};
 
 use rtrb::{Consumer, Producer, RingBuffer};
 
-use crate::{Call, CallKind, node::Node, wire::Id};
+use self::board::Board;
+pub use self::board::Receipt;
+use crate::{Call, CallKind, engine::Roster, node::Node, wire::Id};
 
 /// Calls that fit between two visits of the I/O thread.
 const RING: usize = 4096;
@@ -15,6 +20,7 @@ pub struct Recorder {
     count: u64,
     node: Arc<Node>,
     comm: Id,
+    board: Option<Board>,
 }
 
 /// Stands for all the calls that a [`Recorder`] had taken at one moment.
@@ -22,7 +28,7 @@ pub struct Recorder {
 pub struct Mark(pub(crate) u64);
 
 impl Recorder {
-    pub(crate) fn new(node: Arc<Node>, comm: Id) -> (Self, Consumer<Call>) {
+    pub(crate) fn new(node: Arc<Node>, comm: Id, roster: &Roster) -> (Self, Consumer<Call>) {
         let (mut ring, mut reader) = RingBuffer::new(RING);
         // One lap now, so that `record` meets no page fault.
         let filler = Call::bare(CallKind::Kernel, 0, Location::caller());
@@ -34,6 +40,7 @@ impl Recorder {
                 count: 0,
                 node,
                 comm,
+                board: Board::open(comm, roster),
             },
             reader,
         )
@@ -47,6 +54,14 @@ impl Recorder {
     #[inline(always)]
     pub fn record(&mut self, call: &Call) {
         self.count += 1;
+        if let Some(board) = &mut self.board {
+            board.post(call);
+        }
+        self.push(call);
+    }
+
+    #[inline(always)]
+    fn push(&mut self, call: &Call) {
         let Ok(mut chunk) = self.ring.write_chunk_uninit(1) else {
             return self.record_when_there_is_room(*call);
         };
@@ -75,5 +90,16 @@ impl Recorder {
     #[inline]
     pub fn mark(&self) -> Mark {
         Mark(self.count)
+    }
+
+    /// A quicker way to confirm everything recorded so far, if all ranks share this host's memory.
+    pub fn receipt(&self) -> Option<Receipt> {
+        self.board.as_ref()?.receipt()
+    }
+
+    /// Tells the channel that the receipt which was taken with `mark` is matched, so that it blames
+    /// no failure on those calls.
+    pub fn vouch_for(&mut self, mark: &Mark) {
+        self.push(&Call::bare(CallKind::Matched, mark.0, Location::caller()));
     }
 }
