@@ -25,7 +25,7 @@ const IN_EVERY_ARCHIVE: [&str; 3] = ["LICENSE-APACHE", "LICENSE-MIT", "README.md
 
 pub fn check() -> Result<()> {
     let workspace = cargo::workspace()?;
-    let user = User::new(&workspace)?;
+    let user = User::new()?;
     let readme = fs::read_to_string(cargo::root().join("README.md"))?;
     let program = block(&readme, "rust")?;
 
@@ -66,13 +66,13 @@ fn block<'a>(page: &'a str, language: &str) -> Result<&'a str> {
 
 struct User {
     home: tempfile::TempDir,
-    /// Kept between runs, and shared by the user's crates.
+    /// New for each run: `cargo install --git` would take an older commit's build for fresh.
     builds: PathBuf,
     simulator: Environment,
 }
 
 impl User {
-    fn new(workspace: &Metadata) -> Result<Self> {
+    fn new() -> Result<Self> {
         let home = tempfile::Builder::new().prefix("new user").tempdir()?;
         let tools = home.path().join("tools");
         fs::create_dir(&tools)?;
@@ -82,8 +82,8 @@ impl User {
         }
         let backend = Backend::Simulator;
         Ok(Self {
+            builds: home.path().join("target"),
             home,
-            builds: workspace.target_directory.join("outside").into(),
             simulator: backend.environment(&backend.build_tools(&[])?)?,
         })
     }
