@@ -162,7 +162,7 @@ fn a_seed_draws_other_sizes_and_odd_ones() {
     }
     let sizes = |seed: usize| -> Vec<usize> {
         let (rows, _) = compare(&format!(
-            "--suite parity --case all-reduce --seed {seed} --ranks 2 -e 512"
+            "--suite parity --case all-reduce, --seed {seed} --ranks 2 -e 512"
         ));
         assert_eq!(
             fields(&rows, &["suite", "ranks", "mode", "baseline"]),

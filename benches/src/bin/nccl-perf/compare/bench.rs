@@ -1,7 +1,7 @@
 //! What the suites share on one rank: its comms, its memory and the race.
 
 use std::any::Any;
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -45,6 +45,7 @@ pub struct Bench<'a> {
     clock: &'a Clock,
     table: &'a Table,
     fast: OnceCell<Fast>,
+    checks: Cell<usize>,
     rows: RefCell<Vec<Row>>,
     /// Never freed after an error, when raw work may still be using it.
     kept: ManuallyDrop<RefCell<Vec<Rc<dyn Any>>>>,
@@ -64,6 +65,7 @@ impl<'a> Bench<'a> {
             clock,
             table,
             fast: OnceCell::new(),
+            checks: Cell::new(0),
             rows: RefCell::default(),
             kept: ManuallyDrop::default(),
         })
@@ -122,12 +124,12 @@ impl<'a> Bench<'a> {
         Turns { units, calls, time }
     }
 
-    /// Times the sides in turn, and then has `wrong` count each one's wrong elements.
+    /// Times the sides in turn, and then has `wrong` count each one's wrong elements on a seed's data.
     pub fn race<M>(
         &self,
         sides: Vec<Side<'_, M>>,
         turns: Turns,
-        wrong: impl Fn(&M, &mut Run<'_>) -> Result<u64>,
+        wrong: impl Fn(&M, usize, &mut Run<'_>) -> Result<u64>,
     ) -> Result<Vec<Timed>> {
         let (mut runs, sides): (Vec<_>, Vec<_>) = sides
             .into_iter()
@@ -143,7 +145,9 @@ impl<'a> Bench<'a> {
             .race(self.comm.rank(), &mut runs, turns, settle)?;
         for ((name, memory), run) in sides.iter().zip(&mut runs) {
             let mut settled: Run = Box::new(|units| run(units).and_then(|()| settle()));
-            require_right(name, wrong(memory, &mut settled).context(*name)?)?;
+            // Each check has other data, so that nothing stale can pass it.
+            let seed = self.checks.replace(self.checks.get() + 1);
+            require_right(name, wrong(memory, seed, &mut settled).context(*name)?)?;
         }
         Ok(sides.into_iter().map(|(name, _)| name).zip(times).collect())
     }
@@ -154,8 +158,8 @@ impl<'a> Bench<'a> {
         sides: Vec<Side<'_, Vec<(Case, Regions)>>>,
         turns: Turns,
     ) -> Result<Vec<Timed>> {
-        self.race(sides, turns, |calls, run| {
-            count_wrong(self.comm, calls, 0, || run(1))
+        self.race(sides, turns, |calls, seed, run| {
+            count_wrong(self.comm, calls, seed, || run(1))
         })
     }
 

@@ -151,8 +151,15 @@ fn race(bench: &Bench, memory: &mut Memory, shape: Shape, mode: Mode) -> Result<
         raw("NCCL on buffers, then a norm", raw_plain)?,
         raw("NCCL on windows, then a norm", memory.raw_windows)?,
     ];
-    let timed = bench.race(sides, latency::turns(bench, mode), |operands, run| {
-        norm::count_wrong(comm, shape, operands, launch.calls_in_a_unit(), || run(1))
+    let timed = bench.race(sides, latency::turns(bench, mode), |operands, seed, run| {
+        norm::count_wrong(
+            comm,
+            shape,
+            operands,
+            launch.calls_in_a_unit(),
+            seed,
+            || run(1),
+        )
     })?;
     let (ours, raw) = timed.split_at(2);
     bench.report(Row::new(

@@ -103,11 +103,9 @@ impl Mode {
 
 impl Compare {
     fn wants(&self, case: &str) -> bool {
-        self.cases.is_empty()
-            || self
-                .cases
-                .iter()
-                .any(|text| plain(case).contains(&plain(text)))
+        let texts = self.cases.iter().map(|text| plain(text));
+        let mut texts = texts.filter(|text| !text.is_empty()).peekable();
+        texts.peek().is_none() || texts.any(|text| plain(case).contains(&text))
     }
 
     /// Everything that is to run: the number of ranks, the mode and the suite.

@@ -103,10 +103,11 @@ pub fn count_wrong(
     shape: Shape,
     operands: &Operands,
     calls: usize,
+    seed: usize,
     run: impl FnOnce() -> Result<()>,
 ) -> Result<u64> {
     let case = shape.all_reduce(comm.size());
-    let (model, residual) = (Model::new(case, 0), Model::new(case, 1).input(0));
+    let (model, residual) = (Model::new(case, seed), Model::new(case, seed + 1).input(0));
     let weights = Vec::from_iter((0..shape.width).map(|column| 0.5 + (column % 13) as f64 / 8.0));
     apart(comm, || {
         operands.send.write(comm, &model.input(comm.rank()))?;

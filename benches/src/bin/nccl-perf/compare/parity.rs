@@ -70,8 +70,8 @@ fn race(bench: &Bench, pair: &mut Pair, case: Case) -> Result<()> {
     let timed = bench.race(
         sides,
         bench.turns(calls, calls, MILLISECONDS),
-        |(), run| match case.bytes() <= LARGEST_CHECKED {
-            true => count_wrong(bench.comm, &[(case, regions)], 0, || run(1)),
+        |(), seed, run| match case.bytes() <= LARGEST_CHECKED {
+            true => count_wrong(bench.comm, &[(case, regions)], seed, || run(1)),
             false => Ok(0),
         },
     )?;
