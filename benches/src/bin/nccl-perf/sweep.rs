@@ -28,7 +28,7 @@ pub fn run(args: &Sweep) -> Result<()> {
         "-b is {min_bytes} bytes, which is more than -e's {max_bytes}"
     );
     let wrong = if args.threads > 1 {
-        threads::prepare(args.threads, threads::Baselines::default())?;
+        threads::prepare(args.threads)?;
         threads::run(args.threads, |comm| all_tables(comm, args))?
     } else {
         let comm = Comm::from_env()?;

@@ -1,25 +1,24 @@
 //! What the suites share on one rank: its comms, its memory and the race.
 
-use std::any::Any;
-use std::cell::{Cell, OnceCell, RefCell};
-use std::mem::ManuallyDrop;
-use std::rc::Rc;
+use std::cell::{Cell, OnceCell};
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use nccl::Comm;
 use nccl::cudarc::driver::CudaStream;
 use nccl_fast::{Fast, Options};
 
+use super::job::Message;
 use super::race::{Clock, Times, Turns};
 use super::raw::{self, RawComm};
-use super::report::{Row, Table};
+use super::report::Row;
 use crate::args::Compare;
 use crate::buffers::Pair;
 use crate::case::Case;
 use crate::check::{Regions, count_wrong, require_right};
-use crate::ranks::{apart, meet};
+use crate::ranks::apart;
 use crate::run::Run;
 
 /// One way of doing a case's work, and the memory on which its results are checked.
@@ -43,31 +42,20 @@ pub struct Bench<'a> {
     pub raw: RawComm<'a>,
     pub args: &'a Compare,
     clock: &'a Clock,
-    table: &'a Table,
+
     fast: OnceCell<Fast>,
     checks: Cell<usize>,
-    rows: RefCell<Vec<Row>>,
-    /// Never freed after an error, when raw work may still be using it.
-    kept: ManuallyDrop<RefCell<Vec<Rc<dyn Any>>>>,
 }
 
 impl<'a> Bench<'a> {
-    pub fn new(
-        comm: &'a Comm,
-        args: &'a Compare,
-        clock: &'a Clock,
-        table: &'a Table,
-    ) -> Result<Self> {
+    pub fn new(comm: &'a Comm, args: &'a Compare, clock: &'a Clock) -> Result<Self> {
         Ok(Self {
             raw: RawComm::beside(comm)?,
             comm,
             args,
             clock,
-            table,
             fast: OnceCell::new(),
             checks: Cell::new(0),
-            rows: RefCell::default(),
-            kept: ManuallyDrop::default(),
         })
     }
 
@@ -82,25 +70,29 @@ impl<'a> Bench<'a> {
             None => Options::new(),
         };
         let fast = apart(self.comm, || Ok(Fast::with(self.comm, options)?))?;
-        if self.comm.rank() == 0 {
-            self.table.remark(&fast.choices().to_string());
-        }
+        self.send(Message::Remark(fast.choices().to_string()));
         Ok(self.fast.get_or_init(|| fast))
     }
 
     /// cudarc's own wrapper, on the same ranks.
-    pub fn cudarc_comm(&self, stream: &Arc<CudaStream>) -> Result<cudarc::nccl::Comm> {
+    pub fn cudarc_comm(&self, stream: &Arc<CudaStream>) -> Result<&'static cudarc::nccl::Comm> {
+        let (ours, theirs) = (nccl::version()?, cudarc::nccl::result::get_nccl_version());
+        ensure!(
+            theirs == Ok(ours.code()),
+            "cudarc has loaded another NCCL than {ours}: {theirs:?}"
+        );
         let id = cudarc::nccl::Id::uninit(raw::shared_id(self.comm)?.internal);
         cudarc::nccl::Comm::from_rank(stream.clone(), self.comm.rank(), self.comm.size(), id)
+            .map(|comm| &*keep(comm))
             .map_err(of_cudarc)
     }
 
-    /// Two windows of the raw comm's, which last as long as it does.
+    /// Two windows of the raw comm's.
     pub fn raw_windows(&self, max_bytes: usize) -> Result<Regions> {
-        let pair = Pair::new(self.comm, max_bytes)?;
-        // SAFETY: the pair is kept until the raw comm has gone.
+        let pair = keep(Pair::new(self.comm, max_bytes)?);
+        // SAFETY: the pair is never freed.
         let regions = unsafe { pair.regions() };
-        self.keep(pair);
+
         apart(self.comm, || {
             // SAFETY: likewise, and a `Buffer` is an allocation of NCCL's.
             [regions.send, regions.recv]
@@ -108,14 +100,6 @@ impl<'a> Bench<'a> {
                 .try_for_each(|region| unsafe { self.raw.register(region) })
         })?;
         Ok(regions)
-    }
-
-    /// Puts off dropping `value` until all suites are over: on a shared GPU, a free can wait for a
-    /// peer's kernel that waits for this rank.
-    pub fn keep<T: Any>(&self, value: T) -> Rc<RefCell<T>> {
-        let value = Rc::new(RefCell::new(value));
-        self.kept.borrow_mut().push(value.clone());
-        value
     }
 
     /// `units` in a turn, which make `calls` calls, for `milliseconds` unless the user says otherwise.
@@ -164,19 +148,20 @@ impl<'a> Bench<'a> {
     }
 
     pub fn report(&self, row: Row) {
-        if self.comm.rank() == 0 {
-            self.table.row(&row);
-        }
-        self.rows.borrow_mut().push(row);
+        self.send(Message::Row(row));
     }
 
-    pub fn finish(self) -> Result<Vec<Row>> {
-        meet(self.comm)?;
-        self.raw.destroy()?;
-        meet(self.comm)?;
-        drop(ManuallyDrop::into_inner(self.kept));
-        Ok(self.rows.into_inner())
+    fn send(&self, message: Message) {
+        if self.comm.rank() == 0 {
+            message.send();
+        }
     }
+}
+
+/// Leaves `value` to the end of the job's process: on a shared GPU, a free can wait for a peer's
+/// kernel that waits for this rank.
+pub fn keep<'a, T>(value: T) -> &'a mut T {
+    Box::leak(Box::new(value))
 }
 
 pub fn of_cudarc(error: cudarc::nccl::result::NcclError) -> anyhow::Error {

@@ -1,5 +1,7 @@
 //! The `buckets` suite: a model's gradients in buckets, against a call for each tensor.
 
+use std::cell::RefCell;
+
 use anyhow::{Context, Result};
 use cudarc::nccl::{NcclType, ReduceOp};
 use nccl::cudarc::driver::{CudaSlice, DevicePtr};
@@ -7,7 +9,7 @@ use nccl::half::{bf16, f16};
 use nccl::{DType, Element, Op};
 use nccl_fast::Buckets;
 
-use super::bench::{Bench, Side, of_cudarc};
+use super::bench::{Bench, Side, keep, of_cudarc};
 use super::report::{Row, all, lowest};
 use super::{Description, Mode, Suite, models};
 use crate::args::Compare;
@@ -60,14 +62,14 @@ fn cases(args: &Compare) -> Vec<(&'static str, Vec<usize>)> {
 }
 
 fn run(bench: &Bench, _: Mode) -> Result<()> {
-    let theirs = bench.keep(bench.cudarc_comm(&bench.comm.stream())?);
+    let theirs = bench.cudarc_comm(&bench.comm.stream())?;
     let race = match bench.args.dtype {
         DType::F16 => race::<f16>,
         DType::BF16 => race::<bf16>,
         _ => race::<f32>,
     };
     for (name, lens) in cases(bench.args) {
-        race(bench, &theirs.borrow(), name, &lens).context(name)?;
+        race(bench, theirs, name, &lens).context(name)?;
     }
 
     Ok(())
@@ -88,7 +90,7 @@ fn race<T: Element + NcclType>(
     let call = |address, len| {
         let bytes = len * size_of::<T>();
         let case = Case::new(Collective::AllReduce, T::DTYPE, Op::Sum, comm.size(), bytes);
-        // SAFETY: the tensor is that long, and is kept until all suites are over.
+        // SAFETY: the tensor is that long, and is never freed.
         let send = unsafe { Region::new(address, bytes) };
         (case, Regions { send, recv: send })
     };
@@ -101,15 +103,14 @@ fn race<T: Element + NcclType>(
         .map(|index| Ok(call(buckets.tensor(index)?.address(), lens[index])))
         .collect::<Result<_>>()?;
 
-    let (buckets, slices) = (bench.keep(buckets), bench.keep(slices));
-    let mut buckets = buckets.borrow_mut();
-    let bucketed = run::ours(comm, Launch::Eager, &mut buckets, |_, buckets, steps| {
+    let (buckets, slices) = (keep(buckets), &*keep(RefCell::new(slices)));
+    let bucketed = run::ours(comm, Launch::Eager, buckets, |_, buckets, steps| {
         (0..steps).try_for_each(|_| {
             (0..lens.len()).try_for_each(|index| buckets.ready(index))?;
             buckets.finish()
         })
     })?;
-    let listed = run::ours(comm, Launch::Eager, &slices, |_, slices, steps| {
+    let listed = run::ours(comm, Launch::Eager, slices, |_, slices, steps| {
         (0..steps).try_for_each(|_| fast.all_reduce_many(slices.borrow_mut().iter_mut(), Op::Sum))
     })?;
     let one_by_one = bench.raw.run(Launch::Eager, |_| {

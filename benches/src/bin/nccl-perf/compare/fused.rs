@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use nccl::half::bf16;
 use nccl::{Buffer, Comm, Symmetric};
 
-use super::bench::{Bench, Side};
+use super::bench::{Bench, Side, keep};
 use super::latency::{self, OURS_ON_BUFFERS, OURS_ON_WINDOWS, on_buffers_alone};
 use super::norm::{self, EPSILON, Kernel, Operands, Shape};
 use super::report::{Row, all, means};
@@ -105,16 +105,16 @@ fn run(bench: &Bench, mode: Mode) -> Result<()> {
         raw_windows: bench.raw_windows(bytes)?,
         kernel: apart(comm, || Kernel::load(comm))?,
     };
-    let memory = bench.keep(memory);
+    let memory = keep(memory);
     for shape in cases(bench.args) {
-        race(bench, &mut memory.borrow_mut(), shape, mode).context(shape)?;
+        race(bench, memory, shape, mode).context(shape)?;
     }
     Ok(())
 }
 
 fn race(bench: &Bench, memory: &mut Memory, shape: Shape, mode: Mode) -> Result<()> {
     let (comm, launch, kernel) = (bench.comm, mode.launch(), &memory.kernel);
-    // SAFETY: the memory is kept until all suites are over.
+    // SAFETY: the memory is never freed.
     let (plain, windows, raw_plain) = unsafe {
         (
             memory.plain.operands(),

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use nccl::{AsDType, Symmetric};
 
-use super::bench::{Bench, Side};
+use super::bench::{Bench, Side, keep};
 use super::race::Turns;
 use super::report::{Row, all, geometric_mean, lowest, means};
 use super::{Description, Mode, Suite};
@@ -68,15 +68,15 @@ fn run(bench: &Bench, mode: Mode) -> Result<()> {
         windows: Pair::of_windows(bench.comm, LARGEST)?,
         raw_windows: bench.raw_windows(LARGEST)?,
     };
-    let memory = bench.keep(memory);
+    let memory = keep(memory);
     for case in cases(bench.args, bench.comm.size()) {
-        race(bench, &mut memory.borrow_mut(), case, mode).context(case)?;
+        race(bench, memory, case, mode).context(case)?;
     }
     Ok(())
 }
 
 fn race(bench: &Bench, memory: &mut Memory, case: Case, mode: Mode) -> Result<()> {
-    // SAFETY: the pairs are kept until all suites are over.
+    // SAFETY: the pairs are never freed.
     let (plain, windows) = unsafe { (memory.plain.regions(), memory.windows.regions()) };
     let side = |name, regions, run| Side::new(name, vec![(case, regions)], run);
     let raw = |name, regions| {

@@ -4,6 +4,7 @@ mod allocations;
 mod bench;
 mod buckets;
 mod fused;
+mod job;
 mod latency;
 mod models;
 mod norm;
@@ -22,16 +23,15 @@ use std::io::Write;
 use anyhow::{Context, Result, ensure};
 
 use self::bench::Bench;
-use self::race::Clock;
+
 use self::report::{Row, Table};
 use crate::args::{Compare, plain};
 use crate::run::Launch;
-use crate::threads;
 
 /// The calls in a graph, on every side.
 const GRAPH_CALLS: usize = 50;
 
-#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Suite {
     Overhead,
@@ -41,11 +41,18 @@ pub enum Suite {
     Buckets,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Mode {
     Eager,
     Graph,
+}
+
+/// A suite in one mode on one number of ranks.
+struct Step {
+    ranks: usize,
+    mode: Mode,
+    suite: Suite,
 }
 
 /// What the driver knows of a suite.
@@ -108,10 +115,10 @@ impl Compare {
         texts.peek().is_none() || texts.any(|text| plain(case).contains(&text))
     }
 
-    /// Everything that is to run: the number of ranks, the mode and the suite.
+    /// Everything that is to run, by the number of ranks.
     ///
     /// Graphs come last, since NCCL's eager calls are slower on a comm that has ever been captured.
-    fn schedule(&self) -> Vec<(usize, Mode, Suite)> {
+    fn schedule(&self) -> Vec<Step> {
         let mut schedule = Vec::new();
         for (_, mode) in Mode::ALL {
             for &(_, suite) in &self.suite {
@@ -128,33 +135,28 @@ impl Compare {
                 };
                 let runs = |&&ranks: &&usize| has_mode && (about.has_cases)(self, ranks);
                 let ranks = BTreeSet::from_iter(ranks.iter().filter(runs));
-                schedule.extend(ranks.into_iter().map(|&ranks| (ranks, mode, suite)));
+                schedule.extend(ranks.into_iter().map(|&ranks| Step { ranks, mode, suite }));
             }
         }
-        schedule.sort_by_key(|&(ranks, ..)| ranks);
+        schedule.sort_by_key(|step| step.ranks);
         schedule
     }
 }
 
 pub fn run(args: &Compare) -> Result<()> {
     let schedule = args.schedule();
-    let runs = |suite| schedule.iter().any(|step| step.2 == suite);
+    let runs = |suite| schedule.iter().any(|step| step.suite == suite);
     ensure!(
         !schedule.is_empty(),
         "--suite, --mode, --case, -b and -e leave no case to run"
     );
-    let most_ranks = schedule[schedule.len() - 1].0;
+    job::serve_if_asked(args, &schedule)?;
+    let most_ranks = schedule[schedule.len() - 1].ranks;
     // Before the work, so that a wrong path does not waste it.
     let plot = args.plot.as_ref().map(|path| {
         File::create(path).with_context(|| format!("cannot write the plot to {}", path.display()))
     });
     let plot = plot.transpose()?;
-    let baselines = threads::Baselines {
-        cudarc: runs(Suite::Overhead) || runs(Suite::Buckets),
-        graphs: schedule.iter().any(|step| step.1 == Mode::Graph),
-    };
-    threads::prepare(most_ranks, baselines)?;
-
     let table = Table::new(args.json);
     let (version, gpus) = (nccl::version()?, nccl::device_count()?.min(most_ranks));
     let setting = format!("NCCL {version}; ranks are threads, on {gpus} GPU(s)");
@@ -173,8 +175,8 @@ pub fn run(args: &Compare) -> Result<()> {
     table.titles();
 
     let mut rows = Vec::new();
-    for steps in schedule.chunk_by(|a, b| a.0 == b.0) {
-        rows.extend(run_on_one_job(args, &table, steps)?);
+    for steps in schedule.chunk_by(|a, b| a.ranks == b.ranks) {
+        rows.extend(job::run(steps[0].ranks, &table)?);
     }
     rows.sort_by_key(|row| (row.suite as usize, row.mode as usize));
     for suite in suites {
@@ -188,31 +190,13 @@ pub fn run(args: &Compare) -> Result<()> {
         ));
     }
     if args.json {
-        println!("{}", serde_json::to_string_pretty(&rows)?);
+        println!(
+            "{}",
+            serde_json::to_string_pretty(&Vec::from_iter(rows.iter().map(Row::to_json)))?
+        );
     }
     if let Some(mut file) = plot {
         file.write_all(plot::draw(&rows, &setting)?.as_bytes())?;
     }
     Ok(())
-}
-
-/// Runs steps that have one number of ranks, on one set of comms.
-fn run_on_one_job(
-    args: &Compare,
-    table: &Table,
-    steps: &[(usize, Mode, Suite)],
-) -> Result<Vec<Row>> {
-    let ranks = steps[0].0;
-    let clock = Clock::new(ranks);
-    threads::run(ranks, |comm| {
-        clock.watch(comm.timeout() * 2, || {
-            let bench = Bench::new(comm, args, &clock, table)?;
-            for &(_, mode, suite) in steps {
-                (suite.description().run)(&bench, mode).with_context(|| {
-                    format!("{} on {ranks} rank(s), {}", suite.name(), mode.name())
-                })?;
-            }
-            bench.finish()
-        })
-    })
 }

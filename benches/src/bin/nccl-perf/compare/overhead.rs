@@ -86,11 +86,7 @@ fn run(bench: &Bench, _: Mode) -> Result<()> {
             1,
             len * size_of::<f32>(),
         );
-        let theirs = if form == Form::SideStream {
-            &side
-        } else {
-            &own
-        };
+        let theirs = if form == Form::SideStream { side } else { own };
         race(bench, theirs, &name, form, Case { in_place, ..case }).context(name)?;
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use super::bench::{Bench, Side};
+use super::bench::{Bench, Side, keep};
 use super::report::{Row, all, geometric_mean, lowest};
 use super::{Description, Mode, Suite};
 use crate::args::Compare;
@@ -29,7 +29,9 @@ pub const SUITE: Description = Description {
 const BATCH_BYTES: usize = 256 << 20;
 /// Few enough that the GPU's launch queue never fills.
 const MOST_CALLS: usize = 100;
-const MILLISECONDS: usize = 30;
+/// Where the host sets the pace, batches differ by more than the target allows, so it takes many.
+const MILLISECONDS_IF_SMALL: usize = 60;
+const MILLISECONDS_IF_LARGE: usize = 15;
 /// Checking larger cases would take longer than timing them.
 const LARGEST_CHECKED: usize = 16 << 20;
 
@@ -48,15 +50,15 @@ fn run(bench: &Bench, _: Mode) -> Result<()> {
         bench.comm,
         cases.iter().map(Case::bytes).fold(0, usize::max),
     )?;
-    let pair = bench.keep(pair);
+    let pair = keep(pair);
     for case in cases {
-        race(bench, &mut pair.borrow_mut(), case).context(case)?;
+        race(bench, pair, case).context(case)?;
     }
     Ok(())
 }
 
 fn race(bench: &Bench, pair: &mut Pair, case: Case) -> Result<()> {
-    // SAFETY: the pair is kept until all suites are over.
+    // SAFETY: the pair is never freed.
     let regions = unsafe { pair.regions() };
     let sides = vec![
         Side::new("ours", (), pair.run(bench.comm, case, Launch::Eager)?),
@@ -67,9 +69,14 @@ fn race(bench: &Bench, pair: &mut Pair, case: Case) -> Result<()> {
         ),
     ];
     let calls = (BATCH_BYTES / case.bytes()).clamp(1, MOST_CALLS);
+    let milliseconds = if calls == MOST_CALLS {
+        MILLISECONDS_IF_SMALL
+    } else {
+        MILLISECONDS_IF_LARGE
+    };
     let timed = bench.race(
         sides,
-        bench.turns(calls, calls, MILLISECONDS),
+        bench.turns(calls, calls, milliseconds),
         |(), seed, run| match case.bytes() <= LARGEST_CHECKED {
             true => count_wrong(bench.comm, &[(case, regions)], seed, || run(1)),
             false => Ok(0),

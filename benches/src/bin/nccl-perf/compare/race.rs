@@ -100,7 +100,7 @@ impl Clock {
                 while ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
                     let before = std::mem::replace(&mut seen, self.arrivals.load(SeqCst));
                     if before == seen {
-                        threads::exit(&format!("Error: no case has made progress for {limit:?}"));
+                        threads::fail(&format!("Error: no case has made progress for {limit:?}"));
                     }
                 }
             });

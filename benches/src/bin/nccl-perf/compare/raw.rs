@@ -1,30 +1,27 @@
 //! The baseline: calls straight to NCCL's C functions, and graphs straight from the driver.
 
-use std::cell::RefCell;
 use std::ffi::{CStr, c_int};
-use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
 use nccl::Comm;
+use nccl::cudarc::driver::CudaStream;
 use nccl::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use nccl::cudarc::driver::{CudaGraph, CudaStream};
 use nccl::sys::{
     Library, NCCL_WIN_COLL_SYMMETRIC, ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclResult_t,
-    ncclUniqueId, ncclWindow_t,
+    ncclUniqueId,
 };
 
+use super::bench::keep;
 use crate::case::{Case, Collective, ROOT};
 use crate::check::{Region, Regions};
 use crate::ranks::apart;
 use crate::run::{Launch, Run};
 
+/// It is never destroyed, but ends with the job's process.
 pub struct RawComm<'a> {
     nccl: &'static Library,
     handle: ncclComm_t,
     beside: &'a Comm,
-    windows: RefCell<Vec<ncclWindow_t>>,
-    /// Kept to the end: NCCL frees what a graph used inside a later call, where a peer may be waiting.
-    graphs: RefCell<Vec<Rc<CudaGraph>>>,
 }
 
 #[inline]
@@ -63,8 +60,6 @@ impl<'a> RawComm<'a> {
             nccl,
             handle,
             beside: comm,
-            windows: RefCell::default(),
-            graphs: RefCell::default(),
         })
     }
 
@@ -85,11 +80,7 @@ impl<'a> RawComm<'a> {
                 &mut window,
                 NCCL_WIN_COLL_SYMMETRIC,
             )
-        })?;
-        if !window.is_null() {
-            self.windows.borrow_mut().push(window);
-        }
-        Ok(())
+        })
     }
 
     /// Queues one call, which sums if it reduces.
@@ -197,25 +188,13 @@ impl<'a> RawComm<'a> {
                 .context("the capture gave no graph")?;
             graph.upload()?;
             stream.synchronize()?;
-            Ok(Rc::new(graph))
+            // NCCL would free what the graph used inside a later call, where a peer may be waiting.
+            Ok(keep(graph))
         })?;
-        self.graphs.borrow_mut().push(graph.clone());
+
         Ok(Box::new(move |replays| {
             (0..replays).try_for_each(|_| graph.launch())?;
             Ok(stream.synchronize()?)
         }))
-    }
-
-    /// Not a `Drop`, which after an error would wait for kernels that never end.
-    pub fn destroy(self) -> Result<()> {
-        drop(self.graphs);
-        for window in self.windows.into_inner() {
-            // SAFETY: the comm is live and idle, and this is the window's last use.
-            check(self.nccl, unsafe {
-                self.nccl.ncclCommWindowDeregister(self.handle, window)
-            })?;
-        }
-        // SAFETY: the comm is live, and this is its last use.
-        check(self.nccl, unsafe { self.nccl.ncclCommDestroy(self.handle) })
     }
 }

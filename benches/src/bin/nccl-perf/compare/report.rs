@@ -7,18 +7,17 @@ use super::{Mode, Suite};
 const RESOLUTION_US: f64 = 0.001;
 
 /// The median time of one call, ours and a baseline's.
-#[derive(serde::Serialize)]
+#[derive(serde::Serialize, serde::Deserialize)]
 pub struct Row {
     pub suite: Suite,
     pub case: String,
     pub ranks: usize,
     pub mode: Mode,
     pub ours_us: f64,
-    pub baseline: &'static str,
+    pub baseline: String,
     pub baseline_us: f64,
     /// The name and time of every side that ran.
-    #[serde(skip)]
-    pub sides: Vec<(&'static str, f64)>,
+    pub sides: Vec<(String, f64)>,
 }
 
 impl Row {
@@ -32,7 +31,11 @@ impl Row {
         baselines: &[Timed],
     ) -> Self {
         let medians = |sides: &[Timed]| {
-            Vec::from_iter(sides.iter().map(|(name, times)| (*name, times.median())))
+            Vec::from_iter(
+                sides
+                    .iter()
+                    .map(|(name, times)| (name.to_string(), times.median())),
+            )
         };
         let fastest = |sides| {
             let fastest = medians(sides)
@@ -57,8 +60,16 @@ impl Row {
 
     /// Adds a side to the table that counts for neither.
     pub fn showing(mut self, (name, times): &Timed) -> Self {
-        self.sides.push((name, times.median()));
+        self.sides.push((name.to_string(), times.median()));
         self
+    }
+
+    pub fn to_json(&self) -> serde_json::Value {
+        let mut json = serde_json::json!(self);
+        json.as_object_mut()
+            .expect("it is a struct")
+            .remove("sides");
+        json
     }
 
     pub fn speedup(&self) -> f64 {
@@ -162,7 +173,7 @@ impl Table {
                 .map(|(name, time)| format!("{name} {time:.2}")),
         );
         let rest = match sides.is_empty() {
-            true => row.baseline.to_owned(),
+            true => row.baseline.clone(),
             false => format!("{} [{}]", row.baseline, sides.join("; ")),
         };
         self.cells(
@@ -192,7 +203,7 @@ mod tests {
             ranks: 2,
             mode,
             ours_us: 1.0,
-            baseline,
+            baseline: baseline.to_owned(),
             baseline_us: speedup,
             sides: Vec::new(),
         };
