@@ -9,7 +9,7 @@ use nccl_host::CallKind;
 use smallvec::SmallVec;
 
 use super::draft::{Draft, Holds};
-use super::launch::{launch_group, simulate};
+use super::launch::{is_simple, launch_group, launch_simple_group, simulate};
 use super::operation::Operation;
 use crate::comm::Attendance;
 use crate::memory::{Hold, Usage};
@@ -85,8 +85,28 @@ impl<'env> Group<'env> {
         }
     }
 
+    #[inline(never)]
+    fn keep(&self, holds: Holds<'env>) {
+        self.holds
+            .borrow_mut()
+            .extend(holds.into_iter().filter(Hold::has_work));
+    }
+
     #[inline]
     fn launch(&self) -> Result<()> {
+        let operations = self.operations.borrow();
+        if self.places.borrow().len() == 1
+            && self.holds.borrow().is_empty()
+            && is_simple(&operations)
+        {
+            return launch_simple_group(&operations);
+        }
+        drop(operations);
+        self.launch_any()
+    }
+
+    #[inline(never)]
+    fn launch_any(&self) -> Result<()> {
         let places = self.places.borrow();
         let attendances: SmallVec<[Attendance<'_>; 4]> = places
             .iter()
@@ -106,7 +126,7 @@ impl<'env> Group<'env> {
     }
 
     /// Adds calls to the group: on `&comm`, or on `comm.on(&stream)`.
-    #[inline]
+    #[inline(always)]
     pub fn on(&self, place: impl Into<OnStream<'env>>) -> InGroup<'_, 'env> {
         let place = place.into();
         let is_same = |known: &OnStream<'_>| {
@@ -129,7 +149,7 @@ pub struct InGroup<'g, 'env> {
 }
 
 impl<'env> InGroup<'_, 'env> {
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub(super) fn submit(
         &self,
@@ -137,7 +157,7 @@ impl<'env> InGroup<'_, 'env> {
         kind: CallKind,
         describe: impl FnOnce(&mut Draft<'_, 'env>) -> Result<()>,
     ) -> Result<()> {
-        let usage = Usage::new(call, &self.place.comm.core, self.place.stream)?;
+        let usage = Usage::deferred(call, &self.place.comm.core, self.place.stream)?;
         let (operation, mut holds) = (
             Operation::new(usage, kind, Location::caller()),
             Holds::default(),
@@ -146,12 +166,12 @@ impl<'env> InGroup<'_, 'env> {
             operation,
             holds: &mut holds,
         };
-        usage.core.attend().end(describe(&mut draft))?;
+        let described = describe(&mut draft);
+        usage.core.check().and(described)?;
         self.group.operations.borrow_mut().push(draft.operation);
-        self.group
-            .holds
-            .borrow_mut()
-            .extend(holds.into_iter().filter(Hold::has_work));
+        if holds.iter().any(Hold::has_work) {
+            self.group.keep(holds);
+        }
         Ok(())
     }
 }

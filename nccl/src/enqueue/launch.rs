@@ -21,9 +21,7 @@ pub(crate) type Entered<'e, 'a> = [(&'e Core, &'e mut Inside<'a>)];
 #[inline(always)]
 pub(super) fn launch_one(operation: Operation<'_>, inside: &mut Inside<'_>) -> Result<()> {
     let core = operation.usage.core;
-    let has_graph = operation.usage.is_captured || inside.is_capturing;
-    if has_graph || operation.is_exposed() || !operation.is_one_call() || needs_checking(&operation)
-    {
+    if inside.is_capturing || !is_usual(&operation) {
         return launch(&mut [operation], &mut [(core, inside)]);
     }
     // The steps of `launch` that are left in the usual case.
@@ -34,6 +32,44 @@ pub(super) fn launch_one(operation: Operation<'_>, inside: &mut Inside<'_>) -> R
         .launched_on(operation.usage.stream)
         .map_err(|error| core.fail_with(error))?;
     issued.map_err(|refusal| core.refused(refusal))
+}
+
+/// Whether it needs nothing but to be recorded and given to NCCL.
+#[inline(always)]
+fn is_usual(operation: &Operation<'_>) -> bool {
+    let is_plain = !operation.usage.is_captured && !operation.is_exposed();
+    is_plain && operation.is_one_call() && !needs_checking(operation)
+}
+
+/// Whether operations of one comm and stream, with no holds, can go to `launch_simple_group`.
+#[inline(always)]
+pub(super) fn is_simple(operations: &[Operation<'_>]) -> bool {
+    !operations.is_empty()
+        && operations.iter().all(is_usual)
+        && operations.is_sorted_by_key(Operation::is_transfer)
+}
+
+/// The steps of `launch_group` that are left in the usual case.
+pub(super) fn launch_simple_group(operations: &[Operation<'_>]) -> Result<()> {
+    let usage @ Usage { core, stream, .. } = operations[0].usage;
+    let mut inside = core.enter()?;
+    cuda::prepare(usage.call, stream)?;
+    check_capture(usage, &inside)?;
+    record_grouping(operations, core, &mut inside);
+    for operation in operations {
+        operation.record(&mut inside.recorder);
+    }
+    let issued = in_group(core.handle.nccl, || {
+        // SAFETY: the comm is live and locked, and its context has just been bound.
+        let issue = |operation: &Operation<'_>| unsafe { operation.issue_one_call(inside.raw()) };
+        operations.iter().try_for_each(issue)
+    });
+    inside
+        .launched_on(stream)
+        .map_err(|error| core.fail_with(error))?;
+    issued.map_err(|refusal| core.refused(refusal))?;
+    drop(inside);
+    core.check()
 }
 
 /// Launches operations as one group.
@@ -150,7 +186,12 @@ fn launch(operations: &mut [Operation<'_>], entered: &mut Entered<'_, '_>) -> Re
     for operation in &*operations {
         check_capture(operation.usage, entered[position(entered, operation)].1)?;
     }
-    record(operations, entered);
+    for (core, inside) in entered.iter_mut() {
+        record_grouping(operations, core, inside);
+    }
+    for operation in &*operations {
+        operation.record(&mut entered[position(entered, operation)].1.recorder);
+    }
     let needs_clearance =
         |operation: &Operation<'_>| operation.is_exposed() || operation.usage.is_captured;
     if operations.iter().any(needs_clearance) {
@@ -173,20 +214,13 @@ fn launch(operations: &mut [Operation<'_>], entered: &mut Entered<'_, '_>) -> Re
     conclude(entered, issued)
 }
 
+/// NCCL reorders and merges the collectives of a group, so ranks must group them alike.
 #[inline(always)]
-fn record(operations: &[Operation<'_>], entered: &mut Entered<'_, '_>) {
-    // NCCL reorders and merges the collectives of a group, so ranks must group them alike.
-    for (core, inside) in entered.iter_mut().filter(|_| operations.len() > 1) {
-        let own = operations
-            .iter()
-            .filter(|operation| operation.is_collective_of(core));
-        if let count @ 2.. = own.count() {
-            let group = Call::bare(CallKind::Group, count as u64, operations[0].site);
-            inside.recorder.record(&group);
-        }
-    }
-    for operation in operations {
-        operation.record(&mut entered[position(entered, operation)].1.recorder);
+fn record_grouping(operations: &[Operation<'_>], core: &Core, inside: &mut Inside<'_>) {
+    let own = operations.iter().filter(|each| each.is_collective_of(core));
+    if let count @ 2.. = own.count() {
+        let group = Call::bare(CallKind::Group, count as u64, operations[0].site);
+        inside.recorder.record(&group);
     }
 }
 

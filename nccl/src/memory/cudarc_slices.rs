@@ -23,7 +23,6 @@ fn away_from(
     usage: Usage<'_>,
     argument: &'static str,
 ) -> Result<Option<Arc<CudaStream>>> {
-    usage.borrows(argument)?;
     cuda::require_context(usage.call, argument, usage.core.context(), home.context())?;
     if cuda::is_per_thread(home)
         && home.context().is_event_tracking()
@@ -112,6 +111,7 @@ macro_rules! readable {
 
             #[inline]
             fn nccl_read<'a>(&'a self, usage: Usage<'a>, argument: &'static str) -> Result<Lease<'a>> {
+                let _attendance = usage.ready_to_borrow(argument)?;
                 let home = away_from(DeviceSlice::stream(self), usage, argument)?;
                 // On the home stream this does as cudarc's own reads do, and saves a driver call.
                 let is_away = home.is_some();
@@ -126,6 +126,7 @@ macro_rules! writable {
         impl<T: Element> Writable for $slice {
             #[inline]
             fn nccl_write<'a>(&'a mut self, usage: Usage<'a>, argument: &'static str) -> Result<Lease<'a>> {
+                let _attendance = usage.ready_to_borrow(argument)?;
                 let home = away_from(DeviceSlice::stream(self), usage, argument)?;
                 lease(self.device_ptr_mut(usage.stream), home, usage, $shares_event)
             }

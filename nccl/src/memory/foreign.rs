@@ -71,7 +71,7 @@ fn lease<'a, M: DeviceMemory>(
     argument: &'static str,
     access: Access,
 ) -> Result<Lease<'a>> {
-    usage.borrows(argument)?;
+    let _attendance = usage.ready_to_borrow(argument)?;
     let call = usage.call;
     let (expected, actual) = (usage.core.context().ordinal(), memory.device());
     if expected != actual {

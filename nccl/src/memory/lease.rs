@@ -7,7 +7,7 @@ use cudarc::driver::{CudaEvent, CudaStream};
 use nccl_host::Place;
 
 use super::Access;
-use crate::comm::Core;
+use crate::comm::{Attendance, Core};
 use crate::{DType, Error, Result, cuda, graph};
 
 /// The comm and stream that a call uses its buffers on. Having one means that the stream is on the
@@ -19,6 +19,8 @@ pub struct Usage<'a> {
     pub(crate) call: &'static str,
     /// The work goes into the graph that this thread is recording.
     pub(crate) is_captured: bool,
+    /// The driver has not been asked yet: see [`Usage::deferred`].
+    is_deferred: bool,
 }
 
 impl<'a> Usage<'a> {
@@ -40,7 +42,39 @@ impl<'a> Usage<'a> {
             stream,
             call,
             is_captured,
+            is_deferred: false,
         })
+    }
+
+    /// For a call of a group, which must check its stream again when it is launched. So the driver is
+    /// asked before that only by a lease that has work to do. Check the comm after the leases.
+    #[inline(always)]
+    pub(crate) fn deferred(
+        call: &'static str,
+        core: &'a Core,
+        stream: &'a Arc<CudaStream>,
+    ) -> Result<Self> {
+        let is_captured =
+            core.handle.graphs.has_had_any() && Self::new(call, core, stream)?.is_captured;
+        cuda::require_context(call, "stream", core.context(), stream.context())?;
+        Ok(Self {
+            core,
+            stream,
+            call,
+            is_captured,
+            is_deferred: !is_captured,
+        })
+    }
+
+    /// Call before a lease uses the stream, and keep the result meanwhile, since that can block.
+    #[inline(always)]
+    pub(super) fn ready(self) -> Result<Option<Attendance<'a>>> {
+        if !self.is_deferred {
+            return Ok(None);
+        }
+        self.core.check()?;
+        cuda::prepare(self.call, self.stream)?;
+        Ok(Some(self.core.attend()))
     }
 
     /// Refuses a call that cannot go into a graph.
@@ -51,13 +85,13 @@ impl<'a> Usage<'a> {
         }
     }
 
-    /// Refuses memory that a graph cannot keep alive, unless the program has vouched for it.
+    /// Like `ready`, for memory that a graph cannot keep alive unless the program has vouched for it.
     #[inline(always)]
-    pub(super) fn borrows(self, argument: &'static str) -> Result<()> {
-        match self.is_captured {
-            true => graph::admit_borrowed(self.call, argument),
-            false => Ok(()),
+    pub(super) fn ready_to_borrow(self, argument: &'static str) -> Result<Option<Attendance<'a>>> {
+        if self.is_captured {
+            graph::admit_borrowed(self.call, argument)?;
         }
+        self.ready()
     }
 }
 

@@ -126,7 +126,7 @@ impl<'a> Span<'a> {
         argument: &'static str,
         access: Access,
     ) -> Result<Lease<'a>> {
-        let allocation = &self.part.allocation;
+        let (allocation, _attendance) = (&self.part.allocation, usage.ready()?);
         cuda::require_context(
             usage.call,
             argument,
