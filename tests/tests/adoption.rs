@@ -40,6 +40,30 @@ fn the_example_takes_a_rank_back() {
 }
 
 #[test]
+fn rank_0_returns_to_a_host_on_which_no_rank_survived() {
+    let secret = fastrand::u64(..).to_string();
+    let host = |index| {
+        let flags = [
+            "--restarts",
+            "1",
+            "--nodes",
+            "2",
+            "--node-rank",
+            index,
+            "--addr",
+            "127.0.0.1",
+        ];
+        run(nccl_run(1, &flags, "rejoin")
+            .envs([("NCCL_RS_SECRET", &*secret), ("NCCL_HOSTID", index)]))
+    };
+    let other = std::thread::scope(|scope| {
+        scope.spawn(|| host("0"));
+        host("1")
+    });
+    assert!(other.stdout.contains("admitted [0]"), "{other}");
+}
+
+#[test]
 fn several_restarted_ranks_get_their_places_back() {
     let job = scenario(4, &["--restarts", "3"], "rejoin 0 1 3");
     assert_eq!(details(&job, "whole"), ["1", "1", "0", "1"], "{job}");
@@ -47,7 +71,7 @@ fn several_restarted_ranks_get_their_places_back() {
 
 #[test]
 fn a_newcomer_that_dies_half_way_is_restarted_again() {
-    let job = scenario(3, &["--restarts", "2"], "rejoin 1 --fumble");
+    let job = scenario(3, &["--restarts", "2"], "rejoin 1 --fumble 0");
     assert_eq!(details(&job, "whole"), ["0", "2", "0"], "{job}");
 }
 
@@ -82,7 +106,7 @@ fn a_comm_grows_or_names_the_version_needed() {
         (2, "grow 1", "grew"),
         (4, "grow 2", "grew"),
         (4, "grow 3", "grew"),
-        (3, "grow 2 --fumble", "went on"),
+        (3, "grow 2 --fumble 10", "went on"),
     ] {
         let job = scenario(ranks, &["--keep-going"], words);
         let expected = match can_grow {

@@ -40,6 +40,10 @@ impl Comm {
         if placement.restarts > 0 && placement.size > 1 {
             // First, since the others would stand still for it.
             let stream = stream_for(&settings, pick)?;
+            log::warn(format_args!(
+                "rank {} has been restarted, and waits up to {:?} for its job to admit it",
+                placement.rank, settings.options.timeout
+            ));
             let start = |channel| init(channel, settings.clone(), stream.clone());
             return Channel::rejoin(&placement, &settings.options, start);
         }

@@ -260,8 +260,8 @@ impl Handle {
     }
 
     /// Runs a call that sets something up, unless the comm is being ended.
-    pub(super) fn set_up<T>(&self, call: impl FnOnce(&Inside<'_>) -> T) -> Option<T> {
-        let inside = self.enter();
+    pub(super) fn set_up<T>(&self, call: impl FnOnce(&mut Inside<'_>) -> T) -> Option<T> {
+        let mut inside = self.enter();
         {
             let mut plan = self.plan.lock();
             if plan.goal != Stage::Live
@@ -271,7 +271,7 @@ impl Handle {
             }
             plan.setting_up += 1;
         }
-        let result = cuda::bind(&self.context).ok().map(|()| call(&inside));
+        let result = cuda::bind(&self.context).ok().map(|()| call(&mut inside));
         self.plan.lock().setting_up -= 1;
         result
     }

@@ -97,10 +97,13 @@ impl Comm {
         let (core, stream) = (&self.core, self.stream_ref());
         Usage::new(CALL, core, stream)?.eager()?;
         let attendance = core.attend();
-        let value = core.handle.set_up(|inside| call(inside.raw()));
-        let noted = core.enter()?.launched_on(stream);
+        let lent = core.handle.set_up(|inside| {
+            let value = call(inside.raw());
+            inside.launched_on(stream).map(|()| value)
+        });
         let ended = || Error::invalid(CALL, "the comm ended before NCCL could be called");
-        attendance.end(noted.and(value.ok_or_else(ended)))
+        // The comm's failure says more than that it has ended.
+        attendance.end(Ok(lent))?.unwrap_or_else(|| Err(ended()))
     }
 
     /// NCCL's handle of one of this comm's windows, and where `window` starts in it, in bytes.

@@ -224,13 +224,14 @@ pub fn lend() -> Result<()> {
     unsafe { comm.with_raw(|raw| queue_sum(raw, &values, &stream)) }?;
     assert_eq!(comm.download(&values)?, [comm.size() as f32; LEN]);
 
-    let (window, other) = (comm.window::<u32>(LEN)?, comm.split(Some(0), 0)?.unwrap());
-    let (whole, offset) = comm.raw_window(&window)?;
-    assert!(!whole.is_null() && offset == 0);
-    assert_eq!(comm.raw_window(&window.slice(3..)?)?, (whole, 12));
-    assert_refused(other.raw_window(&window), "another comm's");
-
+    // Ranks that pose as hosts have windows together only where there is GIN.
     let alone = comm.split(Some(comm.rank()), 0)?.unwrap();
+    let window = alone.window::<u32>(LEN)?;
+    let (whole, offset) = alone.raw_window(&window)?;
+    assert!(!whole.is_null() && offset == 0);
+    assert_eq!(alone.raw_window(&window.slice(3..)?)?, (whole, 12));
+    assert_refused(comm.raw_window(&window), "another comm's");
+
     let dev = alone.dev_comm(Requirements::new())?;
     // SAFETY: the devcomm is alive, and has the layout of the loaded release.
     let place = unsafe {

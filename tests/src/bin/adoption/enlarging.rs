@@ -1,5 +1,7 @@
 //! Rejoining, growing and properties.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, process, thread};
 
@@ -11,28 +13,32 @@ use crate::{assert_refused, exercise};
 
 const TOO_OLD: &str = "needs NCCL 2.29.2 or later, but 2.28";
 
-/// Kills this process once it is in NCCL's init, which runs on a thread of this name.
-fn die_inside_nccl() {
-    let is_inside = || {
-        let mut tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
-        tasks.any(|task| {
-            fs::read(task.path().join("comm")).is_ok_and(|name| name == b"nccl-set-up\n")
-        })
-    };
+/// The threads in which the crate calls NCCL's init, and those that NCCL has started from them.
+fn set_up_threads() -> BTreeSet<PathBuf> {
+    let is_named =
+        |task: &PathBuf| fs::read(task.join("comm")).is_ok_and(|name| name == b"nccl-set-up\n");
+    let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
+    tasks.map(|task| task.path()).filter(is_named).collect()
+}
+
+/// Kills this process a while after it has next gone into NCCL's init.
+fn die_inside_nccl(milliseconds: u64) {
+    let earlier = set_up_threads();
     thread::spawn(move || {
-        while !is_inside() {
+        while set_up_threads().is_subset(&earlier) {
             thread::sleep(Duration::from_micros(200));
         }
+        thread::sleep(Duration::from_millis(milliseconds));
         process::abort();
     });
 }
 
-pub fn rejoin(victims: &[usize], fumble: bool) -> Result<()> {
+pub fn rejoin(victims: &[usize], fumble: Option<u64>) -> Result<()> {
     let restarts: usize = std::env::var("NCCL_RS_RESTARTS")?.parse()?;
-    let fumbles = fumble && restarts == 1;
-    if fumbles {
-        die_inside_nccl();
-    }
+    let fumbles = fumble
+        .filter(|_| restarts == 1)
+        .map(die_inside_nccl)
+        .is_some();
     let mut comm = Comm::from_env()?;
     let me = comm.job_rank();
     assert_eq!(comm.newcomers().contains(&comm.rank()), restarts > 0);
@@ -41,9 +47,7 @@ pub fn rejoin(victims: &[usize], fumble: bool) -> Result<()> {
         let child = comm.split(Some(0), 0)?.unwrap();
         assert_refused(child.admit(), "only to a comm from `from_env`");
         // Nobody dies before all have come this far.
-        if comm.barrier().is_ok() && victims.contains(&me) {
-            thread::sleep(Duration::from_millis(300));
-        }
+        let _ = comm.barrier();
     }
     if fumbles || (restarts == 0 && victims.contains(&me)) {
         process::abort();
@@ -71,7 +75,7 @@ pub fn rejoin(victims: &[usize], fumble: bool) -> Result<()> {
     Ok(())
 }
 
-pub fn grow(old: usize, fumble: bool) -> Result<()> {
+pub fn grow(old: usize, fumble: Option<u64>) -> Result<()> {
     let world = Comm::from_env()?;
     let (rank, size) = (world.rank(), world.size());
     let made = (rank == 0).then(UniqueId::new).transpose()?;
@@ -101,13 +105,13 @@ pub fn grow(old: usize, fumble: bool) -> Result<()> {
             small.grow(&id, size)
         }
         None => {
-            if fumble && is_last {
-                die_inside_nccl();
+            if let Some(milliseconds) = fumble.filter(|_| is_last) {
+                die_inside_nccl(milliseconds);
             }
             Comm::from_id(&id, rank, size, &Config::new())
         }
     };
-    if fumble {
+    if fumble.is_some() {
         assert_refused(grown, "died");
         if let Some(small) = small {
             exercise(&small.recover()?.comm)?;
@@ -122,9 +126,9 @@ pub fn grow(old: usize, fumble: bool) -> Result<()> {
     drop(small);
     exercise(&grown)?;
     properties(&grown)?;
-    grown.barrier()?;
+    // The others may hear of the death before they are through this.
+    let _ = grown.barrier();
     if is_last {
-        thread::sleep(Duration::from_millis(300));
         process::abort();
     }
     let error: nccl::Error = exercise(&grown).unwrap_err().downcast()?;

@@ -16,16 +16,16 @@ enum Scenario {
     /// These ranks die together, and the job goes on until all are back
     Rejoin {
         victims: Vec<usize>,
-        /// Their first restarts die while NCCL starts
-        #[arg(long)]
-        fumble: bool,
+        /// Their first restarts die this long after NCCL's init begins
+        #[arg(long, value_name = "MILLISECONDS")]
+        fumble: Option<u64>,
     },
     /// A comm of the first `old` ranks grows to all, and then loses one
     Grow {
         old: usize,
-        /// The last rank dies while NCCL grows
-        #[arg(long)]
-        fumble: bool,
+        /// The last rank dies this long after NCCL's grow begins
+        #[arg(long, value_name = "MILLISECONDS")]
+        fumble: Option<u64>,
     },
     /// Prints what NCCL says of a comm
     Properties,
