@@ -36,6 +36,19 @@ impl Driver {
         self.device_count
     }
 
+    /// A device's attribute by its number, for those that cudarc lacks under an older CUDA's
+    /// features. `None` if the driver does not know it or the device.
+    #[doc(alias = "cuDeviceGetAttribute")]
+    pub fn attribute(&self, device: c_int, attribute: c_uint) -> Option<c_int> {
+        type Get = unsafe extern "C" fn(&mut c_int, c_uint, c_int) -> c_int;
+        let mut value = 0;
+        // SAFETY: this is the function's signature, and it checks both numbers.
+        let status = unsafe {
+            symbol::<Get>(self.library, "cuDeviceGetAttribute").ok()?(&mut value, attribute, device)
+        };
+        (status == 0).then_some(value)
+    }
+
     /// Checks that the driver has each of these functions.
     pub fn require(&self, symbols: &[&str]) -> Result<(), LoadError> {
         // SAFETY: any symbol has an address, and this one is not used.
