@@ -6,7 +6,8 @@ mod limits;
 fn main() {
     let mut build = nccl_device::Build::new();
     for (name, value) in [
-        ("THREADS", limits::THREADS),
+        ("MOST_THREADS", limits::MOST_THREADS),
+        ("KEPT_GROUPS", limits::KEPT_GROUPS),
         ("MOST_RANKS", limits::MOST_RANKS),
         ("MOST_TENSORS", limits::MOST_TENSORS),
         ("MOST_GROUPS", limits::MOST_GROUPS),

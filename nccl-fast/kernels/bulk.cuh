@@ -13,6 +13,12 @@
 
 #include "team.cuh"
 
+// How many packs a thread has under way at once.
+#ifndef LOADS
+#define LOADS 4
+#endif
+constexpr int Loads = LOADS;
+
 // The 16 bytes that start `skew` bytes into two packs.
 INLINE Pack straddling(Pack low, Pack high, int skew) {
   uint32_t words[8];
@@ -47,7 +53,7 @@ INLINE void pipeline(int lane, int lanes, int count, Fetch fetch, Use use) {
 
 // Copies by whole packs however the two ends are aligned, so that odd lengths cost little.
 INLINE void copy_bytes(int lane, int lanes, char* to, const char* from, int bytes) {
-  if (bytes <= 0) return;
+  if (bytes <= 0 || (lane >= 16 && 16 * lane >= bytes)) return;
   int head = min(bytes, int(-uintptr_t(to) % 16)), packs = (bytes - head) / 16;
   // Eight lanes take the ragged start, and eight the ragged end.
   int edge = lane < 8 ? 2 * lane : head + 16 * packs + 2 * (lane - 8);
@@ -58,35 +64,41 @@ INLINE void copy_bytes(int lane, int lanes, char* to, const char* from, int byte
   auto in = reinterpret_cast<const Pack*>(from + head - skew);
   auto out = reinterpret_cast<Pack*>(to + head);
   if (skew == 0) {
-    pipeline<8>(lane, lanes, packs, [&](int i) { return in[i]; }, [&](int i, Pack pack) { out[i] = pack; });
+    pipeline<Loads>(lane, lanes, packs, [&](int i) { return in[i]; }, [&](int i, Pack pack) { out[i] = pack; });
   } else {
     struct Pair {
       Pack low, high;
     };
-    pipeline<4>(
+    pipeline<Loads / 2>(
         lane, lanes, packs, [&](int i) { return Pair{in[i], in[i + 1]}; },
         [&](int i, Pair pair) { out[i] = straddling(pair.low, pair.high, skew); });
   }
   if (has_edge) *reinterpret_cast<uint16_t*>(to + edge) = ragged;
 }
 
+template <int N>
+struct Width {
+  static constexpr int Ranks = N;
+};
+
 class Bulk {
   enum Stage { Inputs, Sums };
 
  public:
-  INLINE Bulk(Team const& team) : team(team), round(team.scratch(team.rank).bulk_rounds), healthy(team.is_healthy()) {}
+  INLINE Bulk(Team const& team) : team(team), round(team.scratch(team.rank).bulk_rounds), failed(team.failed()) {}
 
   INLINE ~Bulk() {
-    if (threadIdx.x == 0) team.scratch(team.rank).bulk_rounds = round;
+    if (thread_index() == 0) team.scratch(team.rank).bulk_rounds = round;
   }
 
   // The most that a round carries to each peer: a whole tile if they all get the same.
-  INLINE int capacity(bool same_for_all) const { return same_for_all ? TileBytes : TileBytes / 128 / team.size * 128; }
+  INLINE int capacity(bool same_for_all) const { return same_for_all ? TileBytes : team.share(TileBytes / 128) * 128; }
 
   // Sends each rank its part of `from`, and puts what each sends in its part of `to`.
   INLINE bool copy(Parts from, Parts to) {
-    Parts sent = send(from, from.stride == 0, false);
-    copy_bytes(threadIdx.x, Threads, to(team.rank).at, from(team.rank).at, to.bytes);
+    Parts sent = send(from, from.stride == 0);
+    arrive(Inputs);
+    copy_bytes(thread_index(), thread_count(), to(team.rank).at, from(team.rank).at, to.bytes);
     if (!wait(Inputs)) return false;
     receive(sent, to);
     return true;
@@ -99,7 +111,7 @@ class Bulk {
 
   // Each rank sums a slice, and the others fetch the result.
   INLINE bool two_shot(Arithmetic arithmetic, Range input, Range output) {
-    Slices from(input, team.size), to(output, team.size);
+    Slices from(input, team), to(output, team);
     auto keep = [&](int offset, Pack pack) {
       *reinterpret_cast<Pack*>(tile(team.rank).sums + offset) = pack;
       store(to(team.rank).from(offset), pack);
@@ -112,7 +124,7 @@ class Bulk {
   // Each rank sums a slice straight from all ranks' windows, and stores the result in them all.
   // `first` is where rank 0 has them, and both it and `bytes` are multiples of a pack.
   INLINE bool in_windows(Arithmetic arithmetic, char* first, uint64_t bytes) {
-    constexpr int Step = MostRanks * Threads * sizeof(Pack);
+    constexpr int Step = 2 * MostThreads * sizeof(Pack);
     round++;
     if (!meet(Inputs)) return false;
     uint64_t workers = uint64_t(team.size) * gridDim.x, worker = blockIdx.x * team.size + team.rank;
@@ -133,7 +145,7 @@ class Bulk {
 
   INLINE void arrive(Stage stage) const {
     __syncthreads();
-    if (threadIdx.x < team.size - 1 && healthy) {
+    if (thread_index() < team.size - 1 && !failed) {
       uint64_t* count = &team.scratch(team.peer(threadIdx.x)).arrivals[team.rank];
       asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(count), "l"(2 * round + stage) : "memory");
     }
@@ -141,11 +153,12 @@ class Bulk {
 
   INLINE bool wait(Stage stage) const {
     int peer = team.peer(threadIdx.x);
-    return __syncthreads_and(healthy && (threadIdx.x >= team.size - 1 || team.await([&] {
-      uint64_t count;
-      asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(count) : "l"(&team.scratch(team.rank).arrivals[peer]) : "memory");
-      return count >= 2 * round + stage ? -1 : peer;
-    })));
+    auto has_arrived = [&] {
+      uint64_t count, *word = &team.scratch(team.rank).arrivals[peer];
+      asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(count) : "l"(word) : "memory");
+      return count >= 2 * round + stage;
+    };
+    return !__syncthreads_or(failed || (thread_index() < team.size - 1 && !team.await(peer, has_arrived)));
   }
 
   INLINE bool meet(Stage stage) const {
@@ -156,30 +169,32 @@ class Bulk {
   // Begins a round, and says where each rank's data for this one will be. What is the same for all is
   // stored once, for them to fetch; anything else goes straight to its receiver.
   template <typename From>
-  INLINE Parts send(From from, bool same_for_all, bool to_self) {
+  INLINE Parts send(From from, bool same_for_all) {
     round++;
-    Crew crew(team, same_for_all ? 1 : team.size - !to_self);
-    int receiver = same_for_all ? team.rank : crew.peer, slot = same_for_all ? 0 : capacity(false);
+    int receiver = same_for_all ? team.rank : team.peer(), slot = same_for_all ? 0 : capacity(false);
+    int lane = same_for_all ? thread_index() : threadIdx.x, lanes = same_for_all ? thread_count() : blockDim.x;
     Range part = from(receiver);
-    if (crew.has_work) copy_bytes(crew.lane, crew.size, tile(receiver).inputs + team.rank * slot, part.at, part.bytes);
-    arrive(Inputs);
+    copy_bytes(lane, lanes, tile(receiver).inputs + team.rank * slot, part.at, part.bytes);
     return same_for_all ? Parts{tile(0).inputs, team.stride, from.bytes}
                         : Parts{tile(team.rank).inputs, uint64_t(slot), from.bytes};
   }
 
   template <typename To>
   INLINE void receive(Parts from, To to) const {
-    Crew crew(team, team.size - 1);
-    Range part = to(crew.peer);
-    if (crew.has_work) copy_bytes(crew.lane, crew.size, part.at, from(crew.peer).at, part.bytes);
+    Range part = to(team.peer());
+    copy_bytes(threadIdx.x, blockDim.x, part.at, from(team.peer()).at, part.bytes);
   }
 
   template <typename From, typename Emit>
   INLINE bool reduce(Arithmetic arithmetic, From from, bool same_for_all, Emit emit) {
+    Parts sent = send(from, same_for_all);
+    arrive(Inputs);
     // Sums need whole packs, so a misaligned part of this rank's own goes through the tile as well.
     Range own = from(team.rank);
-    Parts sent = send(from, same_for_all, !is_aligned(own.at));
-    if (!is_aligned(own.at)) own.at = sent(team.rank).at;
+    if (!is_aligned(own.at)) {
+      if (!same_for_all) copy_bytes(thread_index(), thread_count(), sent(team.rank).at, own.at, own.bytes);
+      own.at = sent(team.rank).at;
+    }
     if (!wait(Inputs)) return false;
     add(arithmetic, sent, own, [&](int offset, Pack pack, auto) { emit(offset, pack); });
     return true;
@@ -188,26 +203,29 @@ class Bulk {
   // Hands `emit` each pack's sum. `own` stands in for this rank's part, and gives the length.
   template <typename Emit>
   INLINE void add(Arithmetic arithmetic, Parts parts, Range own, Emit emit) const {
-    team.with_width([&](auto width) {
-      using Unrolled = decltype(width);
+    auto unrolled = [&](auto width) {
+      constexpr int Ranks = decltype(width)::Ranks;
       struct Terms {
-        Pack of[Unrolled::Ranks];
+        Pack of[Ranks];
       };
       auto fetch = [&](int i) {
         Terms terms = {};
 #pragma unroll
-        for (int rank = 0; rank < Unrolled::Ranks; rank++) {
+        for (int rank = 0; rank < Ranks; rank++) {
           auto packs = reinterpret_cast<const Pack*>(rank == team.rank ? own.at : parts(rank).at);
-          if (rank <= Unrolled::Ranks / 2 || rank < team.size) terms.of[rank] = packs[i];
+          if (rank <= Ranks / 2 || rank < team.size) terms.of[rank] = packs[i];
         }
         return terms;
       };
-      pipeline<Unrolled::Depth>(threadIdx.x, Threads, units_in(max(own.bytes, 0), 16), fetch,
-                                [&](int i, Terms const& terms) { emit(16 * i, arithmetic.sum(terms.of, team.size), width); });
-    });
+      auto use = [&](int i, Terms const& terms) {
+        emit(16 * i, arithmetic.sum<Ranks, 4>(team.size, [&](int rank) { return terms.of[rank]; }), width);
+      };
+      pipeline<(Loads + Ranks - 1) / Ranks>(thread_index(), thread_count(), units_in(max(own.bytes, 0), 16), fetch, use);
+    };
+    team.size <= 2 ? unrolled(Width<2>()) : team.size <= 4 ? unrolled(Width<4>()) : unrolled(Width<MostRanks>());
   }
 
   Team const& team;
   uint64_t round;
-  bool healthy;
+  uint32_t failed;
 };

@@ -2,62 +2,73 @@
 //
 // They need none of NCCL's headers, so one image serves every release.
 
+#include "bulk.cuh"
 #include "lines.cuh"
 #include "norm.cuh"
 
-#define KERNEL extern "C" __global__ __launch_bounds__(Threads, 1) void
+#define KERNEL extern "C" __global__ __launch_bounds__(MostThreads, 1) void
 
-enum class Algorithm : uint32_t { Lines, LinesTwoShot, Bulk, BulkTwoShot };
+// A launch may begin before the stream's previous kernel has ended, which hides its latency. It
+// touches no memory until this has returned.
+INLINE void follow_previous_kernel(Team const& team) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (team.hands_over_early) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
-// One collective. Each rank sends `bytes` to every rank, and each block takes `span` of them.
+// One collective, in which each rank sends `bytes` to every rank. A row of the grid takes `band` of
+// them, and each block in it `span`.
 struct Job {
   Team team;
   char *send, *recv;
-  uint64_t bytes, span;
+  uint64_t bytes, band, span;
   // From one rank's part of `send` to the next; zero if they all get the same.
   uint64_t send_stride;
   Arithmetic arithmetic;
-  Algorithm algorithm;
-  uint32_t hands_over_early;
+  uint32_t is_two_shot;
   Norm norm;
-
-  INLINE uint64_t start() const {
-    if (norm.pieces == 1) return blockIdx.x * span;
-    return blockIdx.x / norm.pieces * norm.row_bytes + blockIdx.x % norm.pieces * span;
-  }
-
-  INLINE uint64_t end() const {
-    return min(start() + span, norm.pieces == 1 ? bytes : (blockIdx.x / norm.pieces + 1) * uint64_t(norm.row_bytes));
-  }
 
   // Calls `round(offset, bytes)` for this block's share, in steps of `capacity`, until one fails.
   template <typename Round>
   INLINE bool in_rounds(int capacity, Round round) const {
+    uint64_t offset = blockIdx.y * band + blockIdx.x * span;
+    uint64_t end = min(offset + span, min((blockIdx.y + 1) * band, bytes));
 #pragma unroll 1
-    for (uint64_t offset = start(), stop = end(); offset < stop; offset += capacity) {
-      if (!round(offset, int(min(stop - offset, uint64_t(capacity))))) return false;
-    }
+    do {
+      if (!round(offset, int(min(end - offset, uint64_t(capacity))))) return false;
+    } while ((offset += capacity) < end);
     return true;
   }
 
+  // All-gather and all-to-all.
   template <typename Protocol>
-  INLINE bool copy(Protocol&& protocol, int capacity) const {
-    return in_rounds(capacity, [&](uint64_t offset, int size) {
+  INLINE void copy() const {
+    follow_previous_kernel(team);
+    Protocol protocol(team);
+    in_rounds(protocol.capacity(send_stride == 0), [&](uint64_t offset, int size) {
       return protocol.copy({send + offset, send_stride, size}, {recv + offset, bytes, size});
     });
   }
 
+  // All-reduce, with or without a norm, and reduce-scatter.
   template <typename Protocol>
-  INLINE bool sum(Protocol&& protocol, int capacity) const {
-    return in_rounds(capacity, [&](uint64_t offset, int size) {
-      return protocol.sum(arithmetic, {send + offset, send_stride, size}, {recv + offset, size});
-    });
+  INLINE void sum() const {
+    follow_previous_kernel(team);
+    if (!reduce(Protocol(team)) || norm.rows == 0) return;
+    __syncthreads();
+    normalise(team, norm, arithmetic.dtype, recv, span);
   }
 
   template <typename Protocol>
-  INLINE bool two_shot(Protocol&& protocol, int capacity) const {
-    return in_rounds(capacity * team.size, [&](uint64_t offset, int size) {
-      return protocol.two_shot(arithmetic, {send + offset, size}, {recv + offset, size});
+  INLINE bool reduce(Protocol&& protocol) const {
+    if (is_two_shot) {
+      return in_rounds(protocol.capacity(false) * team.size, [&](uint64_t offset, int size) {
+        return protocol.two_shot(arithmetic, {send + offset, size}, {recv + offset, size});
+      });
+    }
+    return in_rounds(protocol.capacity(send_stride == 0), [&](uint64_t offset, int size) {
+      return protocol.sum(arithmetic, {send + offset, send_stride, size}, {recv + offset, size});
     });
   }
 };
@@ -81,50 +92,16 @@ struct Conversion {
   Arithmetic arithmetic;
 };
 
-static_assert(sizeof(Job) == 144 && sizeof(List) == 72 + 16 * MOST_TENSORS && sizeof(Conversion) == 40);
+static_assert(sizeof(Job) == 184 && sizeof(List) == 80 + 16 * MOST_TENSORS && sizeof(Conversion) == 40);
 
-// A launch may begin before the stream's previous kernel has ended, which hides its latency. It
-// touches no memory until this has returned.
-INLINE void follow_previous_kernel(bool hands_over_early = false) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  if (hands_over_early) asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-// All-gather and all-to-all.
-KERNEL fast_copy(const __grid_constant__ Job job) {
-  follow_previous_kernel(job.hands_over_early);
-  if (job.algorithm == Algorithm::Lines) {
-    Lines lines(job.team, job.team.size);
-    job.copy(lines, lines.capacity());
-  } else {
-    Bulk bulk(job.team);
-    job.copy(bulk, bulk.capacity(job.send_stride == 0));
-  }
-}
-
-// All-reduce, with or without a norm, and reduce-scatter.
-KERNEL fast_sum(const __grid_constant__ Job job) {
-  follow_previous_kernel(job.hands_over_early);
-  bool done;
-  if (job.algorithm == Algorithm::Lines || job.algorithm == Algorithm::LinesTwoShot) {
-    Lines lines(job.team, job.team.size - 1);
-    done = job.algorithm == Algorithm::Lines ? job.sum(lines, lines.capacity()) : job.two_shot(lines, lines.capacity());
-  } else {
-    Bulk bulk(job.team);
-    done = job.algorithm == Algorithm::Bulk ? job.sum(bulk, bulk.capacity(job.send_stride == 0))
-                                            : job.two_shot(bulk, bulk.capacity(false));
-  }
-  if (done && job.norm.row_bytes != 0) {
-    __syncthreads();
-    normalise(job.team, job.norm, job.arithmetic.dtype, job.recv, job.start(), job.end());
-  }
-}
+KERNEL fast_lines_copy(const __grid_constant__ Job job) { job.copy<Lines>(); }
+KERNEL fast_lines_sum(const __grid_constant__ Job job) { job.sum<Lines>(); }
+KERNEL fast_bulk_copy(const __grid_constant__ Job job) { job.copy<Bulk>(); }
+KERNEL fast_bulk_sum(const __grid_constant__ Job job) { job.sum<Bulk>(); }
 
 // All-reduces each tensor in place. The blocks take the tiles of the whole list in turn.
 KERNEL fast_list(const __grid_constant__ List list) {
-  follow_previous_kernel();
+  follow_previous_kernel(list.team);
   Bulk bulk(list.team);
   uint64_t tile_bytes = bulk.capacity(false) * list.team.size, turn = blockIdx.x;
   for (uint32_t index = 0; index < list.count; index++) {
@@ -140,20 +117,20 @@ KERNEL fast_list(const __grid_constant__ List list) {
 
 // All-reduces a range of a window in place. `recv` is where rank 0 has it.
 KERNEL fast_bucket(const __grid_constant__ Job job) {
-  follow_previous_kernel();
+  follow_previous_kernel(job.team);
   Bulk(job.team).in_windows(job.arithmetic, job.recv, job.bytes);
 }
 
 // The rest involve no peer, and have no team.
 
 KERNEL fast_norm(const __grid_constant__ Job job) {
-  normalise(job.team, job.norm, job.arithmetic.dtype, job.recv, job.start(), job.end());
+  normalise(job.team, job.norm, job.arithmetic.dtype, job.recv, 0);
 }
 
 template <typename Convert>
 INLINE void convert(Conversion const& job, Convert each) {
   with_type(job.arithmetic.dtype, [&](auto type) {
-    for (uint32_t i = blockIdx.x * Threads + threadIdx.x; i < job.count * job.parts; i += gridDim.x * Threads) {
+    for (uint32_t i = blockIdx.x * blockDim.x + threadIdx.x; i < job.count * job.parts; i += gridDim.x * blockDim.x) {
       each(type, reinterpret_cast<uint16_t*>(job.narrow + i / job.count * job.stride)[i % job.count], job.wide[i]);
     }
   });

@@ -17,49 +17,58 @@
 
 #include "team.cuh"
 
+// In a round, each thread sends one line to its crew's peer and receives one from it. The first crew
+// also sees to this rank's own part.
 class Lines {
   using Unit = Words<2>;
-  static constexpr int UnitBytes = sizeof(Unit);
   static constexpr uint32_t RoundsPerWipe = 1 << 16;
   enum Stage { Inputs, Sums };
 
  public:
-  // `crews` is the number of ranks for `copy`, and one less for the sums.
-  INLINE Lines(Team const& team, int crews)
-      : team(team), crew(team, crews), round(team.scratch(team.rank).line_rounds), healthy(team.is_healthy()) {}
+  INLINE Lines(Team const& team) : team(team), round(team.scratch(team.rank).line_rounds), failed(team.failed()) {}
 
   INLINE ~Lines() {
-    if (threadIdx.x == 0) team.scratch(team.rank).line_rounds = round;
+    if (thread_index() == 0) team.scratch(team.rank).line_rounds = round;
   }
 
   // The most that a round carries to each peer.
-  INLINE int capacity() const { return crew.size * LinesPerThread * UnitBytes; }
+  INLINE int capacity(bool) const { return blockDim.x * sizeof(Unit); }
 
   // Sends each rank its part of `from`, and puts what each sends in its part of `to`.
   INLINE bool copy(Parts from, Parts to) {
-    return send(from, to(team.rank)) && __syncthreads_and(receive(Inputs, to));
+    Unit own = send(from);
+    if (threadIdx.y == 0) store(mine(to(team.rank)), own);
+    store(mine(to(team.peer())), receive(Inputs, from.bytes));
+    return !__syncthreads_or(failed);
   }
 
   // Sends each rank its part of `from`, and sums what they send.
   INLINE bool sum(Arithmetic arithmetic, Parts from, Range to) {
-    auto keep = [&](int unit, Unit value) { store(to.from(unit * UnitBytes), value); };
-    return send(from) && __syncthreads_and(add(arithmetic, from, keep));
+    if (!collect(from)) return false;
+    if (threadIdx.y == 0) store(mine(to), add(arithmetic));
+    __syncthreads();
+    return true;
   }
 
-  // Each rank sums a slice, and sends the result to all.
+  // Each rank sums a slice, and sends the result to all. Each crew makes the sum for itself.
   INLINE bool two_shot(Arithmetic arithmetic, Range input, Range output) {
-    Slices from(input, team.size), to(output, team.size);
-    auto spread = [&](int unit, Unit value) {
-#pragma unroll 1
-      for (int step = 0; step < team.size - 1; step++) put(slot(team.peer(step), Sums, team.rank) + unit, value);
-      store(to(team.rank).from(unit * UnitBytes), value);
-    };
-    return send(from) && __syncthreads_and(add(arithmetic, from, spread) && receive(Sums, to));
+    Slices to(output, team);
+    if (!collect(Slices(input, team))) return false;
+    Unit total = add(arithmetic);
+    tell(Sums, to.bytes, total);
+    if (threadIdx.y == 0) store(mine(to(team.rank)), total);
+    store(mine(to(team.peer())), receive(Sums, to.bytes));
+    return !__syncthreads_or(failed);
   }
 
  private:
-  INLINE Line* slot(int receiver, Stage stage, int sender) const {
-    return team.scratch(receiver).lines[round % 2][stage] + sender * crew.size * LinesPerThread;
+  static INLINE Range mine(Range part) { return part.from(threadIdx.x * sizeof(Unit)); }
+  static INLINE bool has_unit(int bytes) { return int(threadIdx.x * sizeof(Unit)) < bytes; }
+
+  // This thread's unit of what `rank` has sent.
+  static INLINE Unit& term(int rank) {
+    __shared__ Unit terms[2 * MostThreads];
+    return terms[rank * blockDim.x + threadIdx.x];
   }
 
   INLINE void put(Line* line, Unit value) const {
@@ -68,112 +77,58 @@ class Lines {
                  "l"(flag | value.word[1]));
   }
 
-  static INLINE Line get(const Line* line) {
-    Line found;
-    asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(found.x), "=l"(found.y) : "l"(line));
-    return found;
+  // Parts have `bytes`. A slice that is shorter is padded, so that every peer hears from this rank.
+  INLINE void tell(Stage stage, int bytes, Unit value) const {
+    int peers_crew = blockDim.y - 1 - threadIdx.y;
+    Line* lines = team.scratch(team.peer()).lines[round % 2][stage];
+    if (!failed && has_unit(bytes)) put(lines + peers_crew * blockDim.x + threadIdx.x, value);
   }
 
-  INLINE bool is_current(Line line) const { return uint32_t(line.x >> 32) == round && uint32_t(line.y >> 32) == round; }
-  static INLINE Unit data(Line line) { return {{uint32_t(line.x), uint32_t(line.y)}}; }
+  INLINE Unit receive(Stage stage, int bytes) {
+    const Line* line = &team.scratch(team.rank).lines[round % 2][stage][thread_index()];
+    Line found = {};
+    if (failed || !has_unit(bytes)) return {};
+    failed = !team.await(team.peer(), [&] {
+      asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(found.x), "=l"(found.y) : "l"(line));
+      return uint32_t(found.x >> 32) == round && uint32_t(found.y >> 32) == round;
+    });
+    return {{uint32_t(found.x), uint32_t(found.y)}};
+  }
 
   // Fills the idle buffer with this round's flag, which none of its own rounds has. No peer stores
   // there until it has heard this round from us, and the fence puts the wipe before that.
   INLINE void wipe() const {
     auto& idle = team.scratch(team.rank).lines[(round + 1) % 2];
 #pragma unroll 1
-    for (int i = threadIdx.x; i < sizeof(idle) / sizeof(Line); i += Threads) put(&idle[0][0] + i, {});
+    for (int i = thread_index(); i < sizeof(idle) / sizeof(Line); i += thread_count()) put(&idle[0][0] + i, {});
     __threadfence_system();
     __syncthreads();
   }
 
-  // Begins a round. Short parts are padded, so that every peer hears from this rank.
+  // Begins a round, and gives the first crew its unit of this rank's own part.
   template <typename From>
-  INLINE bool send(From from, Range own = {}) {
-    Range part = from(crew.peer);
-    if (!crew.has_work) part.bytes = 0;
-    Unit values[LinesPerThread];
-#pragma unroll
-    for (int i = 0; i < LinesPerThread; i++) values[i] = load<2>(part.from((crew.lane + i * crew.size) * UnitBytes));
+  INLINE Unit send(From from) {
+    Unit theirs = load<2>(mine(from(team.peer())));
+    Unit own = load<2>(mine(from(team.rank)).sub(0, threadIdx.y == 0 ? sizeof(Unit) : 0));
     // Only now is the state needed, so its load has overlapped those.
-    if (!__syncthreads_and(healthy)) return false;
-    if (++round % RoundsPerWipe < 2) wipe();
-    Line* lines = slot(crew.peer, Inputs, team.rank);
-#pragma unroll
-    for (int i = 0; i < LinesPerThread; i++) {
-      int unit = crew.lane + i * crew.size;
-      if (!crew.has_work || unit * UnitBytes >= from.bytes) break;
-      if (crew.peer == team.rank) {
-        store(own.from(unit * UnitBytes), values[i]);
-      } else {
-        put(lines + unit, values[i]);
-      }
-    }
-    return true;
+    if (NCCL_RS_UNLIKELY(++round % RoundsPerWipe < 2)) wipe();
+    tell(Inputs, from.bytes, theirs);
+    return own;
   }
 
-  template <typename To>
-  INLINE bool receive(Stage stage, To to) const {
-    if (!crew.has_work || crew.peer == team.rank) return true;
-    const Line* lines = slot(team.rank, stage, crew.peer) + crew.lane;
-    auto is_sent = [&](int i) { return (crew.lane + i * crew.size) * UnitBytes < to.bytes; };
-    Line found[LinesPerThread] = {};
-    bool arrived = team.await([&] {
-      bool all = true;
-#pragma unroll
-      for (int i = 0; i < LinesPerThread; i++) {
-        if (is_sent(i)) found[i] = get(lines + i * crew.size);
-      }
-#pragma unroll
-      for (int i = 0; i < LinesPerThread; i++) all &= !is_sent(i) || is_current(found[i]);
-      return all ? -1 : crew.peer;
-    });
-#pragma unroll
-    for (int i = 0; i < LinesPerThread; i++) {
-      if (is_sent(i)) store(to(crew.peer).from((crew.lane + i * crew.size) * UnitBytes), data(found[i]));
-    }
-    return arrived;
+  // Gets all the terms. After its barrier, the input may be overwritten.
+  template <typename From>
+  INLINE bool collect(From from) {
+    Unit own = send(from);
+    if (threadIdx.y == 0) term(team.rank) = own;
+    term(team.peer()) = receive(Inputs, from.bytes);
+    return !__syncthreads_or(failed);
   }
 
-  // Hands `emit` each unit's sum. In place that overwrites the input, which `send` has loaded before
-  // its barrier.
-  template <typename From, typename Emit>
-  INLINE bool add(Arithmetic arithmetic, From from, Emit emit) const {
-    return team.with_width([&](auto width) {
-      constexpr int Ranks = width.Ranks, Depth = width.Depth;
-      auto is_sent = [&](int i) { return int(threadIdx.x + i * Threads) * UnitBytes < from.bytes; };
-      if (!is_sent(0)) return true;
-      auto is_awaited = [&](int i, int rank) { return is_sent(i) && rank < team.size && rank != team.rank; };
-      Unit own[Depth], terms[Depth][Ranks];
-#pragma unroll
-      for (int i = 0; i < Depth; i++) own[i] = load<2>(from(team.rank).from((threadIdx.x + i * Threads) * UnitBytes));
-      const Line* lines = slot(team.rank, Inputs, 0) + threadIdx.x;
-      bool arrived = team.await([&] {
-        Line found[Depth][Ranks] = {};
-        int late = -1;
-#pragma unroll
-        for (int k = 0; k < Depth * Ranks; k++) {
-          int i = k / Ranks, rank = k % Ranks;
-          if (is_awaited(i, rank)) found[i][rank] = get(lines + rank * crew.size * LinesPerThread + i * Threads);
-        }
-#pragma unroll
-        for (int k = 0; k < Depth * Ranks; k++) {
-          int i = k / Ranks, rank = k % Ranks;
-          if (is_awaited(i, rank) && !is_current(found[i][rank])) late = rank;
-          terms[i][rank] = is_awaited(i, rank) ? data(found[i][rank]) : own[i];
-        }
-        return late;
-      });
-#pragma unroll
-      for (int i = 0; i < Depth; i++) {
-        if (arrived && is_sent(i)) emit(threadIdx.x + i * Threads, arithmetic.sum(terms[i], team.size));
-      }
-      return arrived;
-    });
+  INLINE Unit add(Arithmetic arithmetic) const {
+    return arithmetic.sum<MostRanks, 2>(team.size, [](int rank) { return term(rank); });
   }
 
   Team const& team;
-  Crew crew;
-  uint32_t round;
-  bool healthy;
+  uint32_t round, failed;
 };

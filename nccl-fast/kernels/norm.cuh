@@ -4,18 +4,25 @@
 // That order depends on the row's length alone, so the bits do not depend on how blocks share the work.
 #pragma once
 
-#include "bulk.cuh"
+#include "team.cuh"
 
 constexpr int GroupBytes = GROUP_BYTES, MostGroups = MOST_GROUPS;
 static_assert(GroupBytes == WarpSize * sizeof(Pack));
 
+// A row of the grid has `band_rows` rows of the tensor. If it has several blocks, up to a warp's lanes,
+// they share one row.
 struct Norm {
   char* residual;
   char* weight;
   // Zero if there is no norm.
-  uint32_t row_bytes;
-  // How many blocks share a row, up to a warp's lanes. If 1, each has whole rows.
-  uint32_t pieces;
+  uint64_t rows, band_rows;
+  int row_bytes;
+  // How many rows a block takes at once. They have at most `MostGroups`.
+  uint32_t batch_rows;
+  // 2^20 / the groups in a row, rounded up.
+  uint32_t per_group;
+  // 1 / the elements in a row.
+  float per_element;
   float epsilon;
 };
 
@@ -29,108 +36,129 @@ INLINE float warp_sum(float value) {
 
 // Blocks that share a row tell each other their groups' squares, in words that hold a flag too. The
 // reader clears each word, and its next use is in a later kernel.
-INLINE void tell_square(Team const& team, Norm const& norm, int group, float square) {
-  uint32_t lane = threadIdx.x % WarpSize, first_block = blockIdx.x - blockIdx.x % norm.pieces;
-  if (lane < norm.pieces) {
-    *static_cast<volatile uint64_t*>(&team.scratch(team.rank, first_block + lane).squares[group]) =
-        1ull << 32 | __float_as_uint(square);
+INLINE void tell_square(Team const& team, int group, float square) {
+  uint32_t lane = threadIdx.x % WarpSize;
+  if (lane < gridDim.x) {
+    volatile uint64_t* word = &team.scratch(team.rank, blockIdx.y * gridDim.x + lane).squares[group];
+    *word = 1ull << 32 | __float_as_uint(square);
   }
 }
 
 INLINE void hear_squares(Team const& team, int groups, float* squares) {
-  for (int group = threadIdx.x; group < groups; group += Threads) {
+#pragma unroll 1
+  for (int group = thread_index(); group < groups; group += thread_count()) {
     volatile uint64_t* word = &team.scratch(team.rank).squares[group];
     uint64_t found;
-    team.await([&] { return (found = *word) != 0 ? -1 : team.rank; });
+    team.await(team.rank, [&] { return (found = *word) != 0; });
     squares[group] = __uint_as_float(uint32_t(found));
     *word = 0;
   }
 }
 
+// Rows that a block takes at once. An item is one group of one of them, and is a warp's work.
 template <typename Type, bool Aligned>
-INLINE void normalise_as(Team const& team, Norm const& norm, char* sums, uint64_t start, uint64_t end, float* squares) {
-  constexpr int Depth = Aligned ? 4 : 1, Elements = 4 * Type::PerWord, ElementBytes = 16 / Elements;
-  struct Pair {
-    Pack left, right;
+struct Batch {
+  static constexpr int Elements = 4 * Type::PerWord;
+  // A warp keeps this many items in registers between the two passes, and loads any others again.
+  static constexpr int Kept = Aligned ? KEPT_GROUPS : 1;
+
+  struct Item {
+    int row, group, offset, bytes;
+    Pack sum, residual, weight;
   };
-  // A lane's pack in one group of one row.
-  struct Place {
-    int row, group, column, offset, bytes;
-  };
-  int row_bytes = norm.row_bytes, groups = units_in(row_bytes, GroupBytes), lane = threadIdx.x % WarpSize;
-  bool is_shared = norm.pieces > 1;
-  int skipped = is_shared ? uint32_t(start) % row_bytes : 0;
-  int own_groups = is_shared ? units_in(end - start, GroupBytes) : groups;
-  auto place = [&](int item) {
-    int row = uint32_t(item) / own_groups, group = skipped / GroupBytes + item - row * own_groups;
-    int column = group * GroupBytes + lane * 16;
-    return Place{row, group, column, row * row_bytes + column, row_bytes - column};
-  };
-  auto get = [](char* at, int bytes) {
+
+  Team const& team;
+  Norm const& norm;
+  char *output, *residual;
+  float* squares;
+  int groups, first_group;
+
+  static INLINE Pack get(char* at, int bytes) {
     if constexpr (Aligned) return bytes > 0 ? *reinterpret_cast<Pack*>(at) : Pack{};
     else return load<4>({at, bytes});
-  };
-  auto put = [](char* at, int bytes, Pack pack) {
+  }
+
+  static INLINE void put(char* at, int bytes, Pack pack) {
     if constexpr (!Aligned) store({at, bytes}, pack);
     else if (bytes > 0) *reinterpret_cast<Pack*>(at) = pack;
-  };
+  }
 
-  uint32_t batch_bytes = MostGroups / groups * row_bytes;
-  for (uint64_t first = start - skipped; first < end; first += batch_bytes) {
-    int items = units_in(min(end - first, uint64_t(batch_bytes)), row_bytes) * own_groups;
-    char *output = sums + first, *residual = norm.residual + first;
-    auto for_items = [&](auto fetch, auto use) {
-      pipeline<Depth>(
-          threadIdx.x / WarpSize, Threads / WarpSize, items, [&](int item) { return fetch(place(item)); },
-          [&](int item, Pair pair) { use(place(item), pair); });
-    };
+  INLINE Item fetch(int index) const {
+    int row = index * norm.per_group >> 20, group = first_group + index - row * groups;
+    int column = group * GroupBytes + threadIdx.x % WarpSize * sizeof(Pack);
+    int offset = row * norm.row_bytes + column, bytes = norm.row_bytes - column;
+    return {row, group, offset, bytes, get(output + offset, bytes), get(residual + offset, bytes), get(norm.weight + column, bytes)};
+  }
 
-    for_items([&](Place at) { return Pair{get(output + at.offset, at.bytes), get(residual + at.offset, at.bytes)}; },
-              [&](Place at, Pair pair) {
-                Pack added = rounded<Type, 4>(
-                    [&](int i) { return __fadd_rn(element<Type>(pair.left, i), element<Type>(pair.right, i)); });
-                put(residual + at.offset, at.bytes, added);
-                float square = 0;
+  INLINE void add(Item& item) const {
+    item.residual = rounded<Type, 4>([&](int i) { return __fadd_rn(element<Type>(item.sum, i), element<Type>(item.residual, i)); });
+    put(residual + item.offset, item.bytes, item.residual);
+    float square = 0;
 #pragma unroll
-                for (int i = 0; i < Elements; i++) {
-                  float value = Aligned || i * ElementBytes < at.bytes ? element<Type>(added, i) : 0;
-                  square = __fmaf_rn(value, value, square);
-                }
-                square = warp_sum(square);
-                if (is_shared) tell_square(team, norm, at.group, square);
-                else if (lane == 0) squares[at.row * groups + at.group] = square;
-              });
-    if (is_shared) hear_squares(team, groups, squares);
-    __syncthreads();
+    for (int i = 0; i < Elements; i++) {
+      float value = Aligned || i * (16 / Elements) < item.bytes ? element<Type>(item.residual, i) : 0;
+      square = __fmaf_rn(value, value, square);
+    }
+    square = warp_sum(square);
+    if (gridDim.x > 1) tell_square(team, item.group, square);
+    else if (threadIdx.x % WarpSize == 0) squares[item.row * groups + item.group] = square;
+  }
 
-    int known_row = -1;
-    float factor = 0;
-    for_items([&](Place at) { return Pair{get(residual + at.offset, at.bytes), get(norm.weight + at.column, at.bytes)}; },
-              [&](Place at, Pair pair) {
-                if (at.row != known_row) {
-                  float total = 0;
+  INLINE void scale(Item const& item) const {
+    float total = 0;
 #pragma unroll 1
-                  for (int group = lane; group < groups; group += WarpSize) {
-                    total = __fadd_rn(total, squares[at.row * groups + group]);
-                  }
-                  factor = __frsqrt_rn(__fmaf_rn(warp_sum(total), __frcp_rn(row_bytes / ElementBytes), norm.epsilon));
-                  known_row = at.row;
-                }
-                put(output + at.offset, at.bytes, rounded<Type, 4>([&](int i) {
-                      return __fmul_rn(__fmul_rn(element<Type>(pair.left, i), factor), element<Type>(pair.right, i));
-                    }));
-              });
+    for (int group = threadIdx.x % WarpSize; group < groups; group += WarpSize) {
+      total = __fadd_rn(total, squares[item.row * groups + group]);
+    }
+    float factor = rsqrtf(__fmaf_rn(warp_sum(total), norm.per_element, norm.epsilon));
+    put(output + item.offset, item.bytes, rounded<Type, 4>([&](int i) {
+          return __fmul_rn(__fmul_rn(element<Type>(item.residual, i), factor), element<Type>(item.weight, i));
+        }));
+  }
+
+  INLINE void run(int items) const {
+    int warp = thread_index() / WarpSize, warps = thread_count() / WarpSize;
+    Item kept[Kept] = {};
+#pragma unroll
+    for (int i = 0; i < Kept; i++) {
+      if (warp + i * warps < items) kept[i] = fetch(warp + i * warps);
+    }
+#pragma unroll
+    for (int i = 0; i < Kept; i++) {
+      if (warp + i * warps < items) add(kept[i]);
+    }
+#pragma unroll 1
+    for (int index = warp + Kept * warps; index < items; index += warps) {
+      Item item = fetch(index);
+      add(item);
+    }
+    if (gridDim.x > 1) hear_squares(team, groups, squares);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < Kept; i++) {
+      if (warp + i * warps < items) scale(kept[i]);
+    }
+#pragma unroll 1
+    for (int index = warp + Kept * warps; index < items; index += warps) scale(fetch(index));
     __syncthreads();
   }
-}
+};
 
-// Adds bytes `start..end` of `sums` to the residual, and replaces them with its norm. They are whole
-// rows, or whole groups of one. Only a shared row needs the team.
-INLINE void normalise(Team const& team, Norm const& norm, DType dtype, char* sums, uint64_t start, uint64_t end) {
+// Adds this block's share of `sums` to the residual, and replaces it with the norm. Blocks that share
+// a row take `span` bytes each, which is whole groups. Only they need the team.
+INLINE void normalise(Team const& team, Norm const& norm, DType dtype, char* sums, uint32_t span) {
   __shared__ float squares[MostGroups];
   bool aligned = (uintptr_t(sums) | uintptr_t(norm.residual) | uintptr_t(norm.weight) | norm.row_bytes) % 16 == 0;
-  with_type(dtype, [&](auto type) {
-    if (aligned) normalise_as<decltype(type), true>(team, norm, sums, start, end, squares);
-    else normalise_as<decltype(type), false>(team, norm, sums, start, end, squares);
-  });
+  int groups = units_in(norm.row_bytes, GroupBytes), first_group = blockIdx.x * (span / GroupBytes);
+  int own_groups = gridDim.x > 1 ? min(groups - first_group, int(span / GroupBytes)) : groups;
+  uint64_t end = min((blockIdx.y + 1) * norm.band_rows, norm.rows);
+#pragma unroll 1
+  for (uint64_t row = blockIdx.y * norm.band_rows; row < end; row += norm.batch_rows) {
+    int items = int(min(end - row, uint64_t(norm.batch_rows))) * own_groups;
+    char *output = sums + row * norm.row_bytes, *residual = norm.residual + row * norm.row_bytes;
+    with_type(dtype, [&](auto type) {
+      if (aligned) Batch<decltype(type), true>{team, norm, output, residual, squares, groups, first_group}.run(items);
+      else Batch<decltype(type), false>{team, norm, output, residual, squares, groups, first_group}.run(items);
+    });
+  }
 }

@@ -12,9 +12,14 @@
 
 #include "words.cuh"
 
-constexpr int Threads = THREADS, MostRanks = MOST_RANKS, WarpSize = 32;
-constexpr int LinesPerThread = 4;
+constexpr int MostThreads = MOST_THREADS, MostRanks = MOST_RANKS, WarpSize = 32;
 constexpr int TileBytes = TILE_BYTES;
+
+// A block has a row of threads for each peer, called its crew, so that all peers are served at once.
+// The host sizes crews to the work, in whole warps. A small call's time goes on instructions as much
+// as on memory, so nothing here divides.
+INLINE int thread_index() { return threadIdx.y * blockDim.x + threadIdx.x; }
+INLINE int thread_count() { return blockDim.y * blockDim.x; }
 
 // See `lines.cuh`.
 using Line = ulonglong2;
@@ -24,7 +29,7 @@ struct alignas(128) Scratch {
   uint64_t line_rounds, bulk_rounds;
   alignas(128) uint64_t arrivals[MostRanks];
   alignas(128) uint64_t squares[MOST_GROUPS];
-  Line lines[2][2][2 * Threads * LinesPerThread];
+  Line lines[2][2][MostThreads];
   struct {
     char inputs[TileBytes], sums[TileBytes / 2];
   } tiles[2];
@@ -36,57 +41,31 @@ struct Team {
   char* first;
   uint64_t stride;
   int rank, size;
+  // 2^32 / size, rounded up.
+  uint32_t reciprocal;
+  uint32_t hands_over_early;
   nccl_rs::detail::Patience patience;
 
-  INLINE Scratch& scratch(int of, uint32_t block = blockIdx.x) const {
+  INLINE Scratch& scratch(int of, uint32_t block = blockIdx.y * gridDim.x + blockIdx.x) const {
     return *reinterpret_cast<Scratch*>(first + of * stride + block * uint64_t(SCRATCH_BYTES));
   }
 
-  // Each rank starts with its right-hand neighbour, which spreads the load, and comes last itself.
-  INLINE int peer(int step) const { return rank + 1 + step - (rank + 1 + step >= size ? size : 0); }
+  // Each rank starts with its right-hand neighbour, which spreads the load.
+  INLINE int peer(int step = threadIdx.y) const { return rank + 1 + step - (rank + 1 + step >= size ? size : 0); }
 
-  // After a failure nothing may tell a peer that this rank's data is there.
-  INLINE bool is_healthy() const { return patience.reporter.may_signal(); }
+  // `count / size`, for counts below 2^29.
+  INLINE int share(int count) const { return __umulhi(count, reciprocal); }
 
-  // Polls until `missing` names no rank, within the deadline. Thousands of threads may wait, and
-  // asking the host is slow, so they ask seldom.
-  template <typename Missing>
-  INLINE bool await(Missing missing) const {
+  // After a failure nothing may tell a peer that this rank's data is there. This is not a `bool`, to
+  // make which a thread would wait for the load.
+  INLINE uint32_t failed() const { return *static_cast<volatile uint32_t*>(patience.reporter.failed); }
+
+  // Polls `ready` within the deadline. Thousands of threads may wait, and asking the host is slow, so
+  // they ask seldom.
+  template <typename Ready>
+  INLINE bool await(int peer, Ready ready) const {
     using namespace nccl_rs::detail;
-    int late;
-    return patience.wait<4096, 8192>([&] { return (late = missing()) < 0; },
-                                     [&] { return Report{Fault::PeerWait, 0, late}; });
-  }
-
-  // Calls `work` with the least power of two that holds the ranks, as a type, so that it can unroll.
-  template <typename Work>
-  INLINE auto with_width(Work work) const;
-};
-
-template <int N>
-struct Width {
-  static constexpr int Ranks = N;
-  // A thread has as many loads under way with few ranks as with many.
-  static constexpr int Depth = MostRanks / N;
-};
-
-template <typename Work>
-INLINE auto Team::with_width(Work work) const {
-  return size <= 2 ? work(Width<2>()) : size <= 4 ? work(Width<4>()) : work(Width<8>());
-}
-
-// Whole warps that serve one peer, so that the peers are served at once.
-struct Crew {
-  int size, lane, peer;
-  bool has_work;
-
-  // One of `count` crews. If they are as many as the ranks, the last one serves this rank.
-  INLINE Crew(Team const& team, int count) {
-    size = Threads / WarpSize / uint32_t(count) * WarpSize;
-    int index = threadIdx.x / size;
-    lane = threadIdx.x - index * size;
-    has_work = index < count;
-    peer = team.peer(has_work ? index : 0);
+    return patience.wait<4096, 8192>(ready, [&] { return Report{Fault::PeerWait, 0, peer}; });
   }
 };
 
@@ -104,6 +83,7 @@ struct Slices {
   Range whole;
   int bytes;
 
-  INLINE Slices(Range whole, int ranks) : whole(whole), bytes(units_in(whole.bytes, ranks * 16) * 16) {}
+  INLINE Slices(Range whole, Team const& team)
+      : whole(whole), bytes(16 * team.share(units_in(whole.bytes, 16) + team.size - 1)) {}
   INLINE Range operator()(int rank) const { return whole.sub(rank * bytes, bytes); }
 };

@@ -113,20 +113,23 @@ struct Arithmetic {
   DType dtype;
   float scale;
 
-  // Adds the first `ranks` terms in f32 and in rank order, scales, and rounds once. Every algorithm
-  // ends here, so they all give the same bits.
-  template <int Width, int N>
-  INLINE Words<N> sum(Words<N> const (&terms)[Width], int ranks) const {
+  // Adds 2 to `Most` terms in f32 and in rank order, scales, and rounds once. Every algorithm ends
+  // here, so they all give the same bits.
+  template <int Most, int N, typename Term>
+  INLINE Words<N> sum(int ranks, Term term) const {
     return with_type(dtype, [&](auto type) {
       using Type = decltype(type);
-      return rounded<Type, N>([&](int i) {
-        float total = element<Type>(terms[0], i);
+      float totals[N * Type::PerWord];
 #pragma unroll
-        for (int rank = 1; rank < Width; rank++) {
-          if (rank <= Width / 2 || rank < ranks) total = __fadd_rn(total, element<Type>(terms[rank], i));
+      for (int rank = 0; rank < Most; rank++) {
+        if (rank >= 2 && rank >= ranks) break;
+        Words<N> words = term(rank);
+#pragma unroll
+        for (int i = 0; i < N * Type::PerWord; i++) {
+          totals[i] = rank == 0 ? element<Type>(words, i) : __fadd_rn(totals[i], element<Type>(words, i));
         }
-        return __fmul_rn(total, scale);
-      });
+      }
+      return rounded<Type, N>([&](int i) { return __fmul_rn(totals[i], scale); });
     });
   }
 };

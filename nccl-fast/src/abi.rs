@@ -12,6 +12,8 @@ pub struct Team {
     pub stride: u64,
     pub rank: u32,
     pub size: u32,
+    pub reciprocal: u32,
+    pub hands_over_early: u32,
     pub patience: Patience,
 }
 
@@ -38,27 +40,18 @@ impl Arithmetic {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Norm {
     pub residual: u64,
     pub weight: u64,
+    pub rows: u64,
+    pub band_rows: u64,
     pub row_bytes: u32,
-    pub pieces: u32,
+    pub batch_rows: u32,
+    pub per_group: u32,
+    pub per_element: f32,
     pub epsilon: f32,
-}
-
-impl Default for Norm {
-    /// No norm.
-    fn default() -> Self {
-        Self {
-            residual: 0,
-            weight: 0,
-            row_bytes: 0,
-            pieces: 1,
-            epsilon: 0.0,
-        }
-    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -68,11 +61,11 @@ pub struct Job {
     pub send: u64,
     pub recv: u64,
     pub bytes: u64,
+    pub band: u64,
     pub span: u64,
     pub send_stride: u64,
     pub arithmetic: Arithmetic,
-    pub algorithm: u32,
-    pub hands_over_early: u32,
+    pub is_two_shot: u32,
     pub norm: Norm,
 }
 
@@ -97,7 +90,7 @@ pub struct Conversion {
 
 // The kernels assert the same sizes.
 const _: () = {
-    assert!(size_of::<Job>() == 144);
-    assert!(size_of::<List>() == 72 + 16 * MOST_TENSORS);
+    assert!(size_of::<Job>() == 184);
+    assert!(size_of::<List>() == 80 + 16 * MOST_TENSORS);
     assert!(size_of::<Conversion>() == 40);
 };

@@ -36,12 +36,20 @@ impl Algorithm {
         Self::BulkTwoShot,
     ];
 
+    pub(crate) fn uses_lines(self) -> bool {
+        matches!(self, Self::Lines | Self::LinesTwoShot)
+    }
+
+    pub(crate) fn is_two_shot(self) -> bool {
+        matches!(self, Self::LinesTwoShot | Self::BulkTwoShot)
+    }
+
     /// Itself, or its one-shot form if `collective` has no other.
     pub(crate) fn for_collective(self, collective: Collective) -> Self {
-        match self {
-            _ if collective == Collective::AllReduce => self,
-            Self::Lines | Self::LinesTwoShot => Self::Lines,
-            Self::Bulk | Self::BulkTwoShot => Self::Bulk,
+        match collective {
+            Collective::AllReduce => self,
+            _ if self.uses_lines() => Self::Lines,
+            _ => Self::Bulk,
         }
     }
 }
@@ -90,14 +98,18 @@ impl Collective {
 /// The slowest rank's microseconds at one size; infinite for what was not timed.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timings {
+    /// From a graph, where the least else hides the differences.
     pub ours: [f32; Algorithm::ALL.len()],
-    /// On plain memory, and on windows.
+    /// The best of those, queued on a stream.
+    pub queued: f32,
+    /// Queued likewise: on plain memory, and on windows.
     pub nccl: [f32; 2],
 }
 
 impl Timings {
     pub const NONE: Self = Self {
         ours: [f32::INFINITY; Algorithm::ALL.len()],
+        queued: f32::INFINITY,
         nccl: [f32::INFINITY; 2],
     };
 
@@ -173,9 +185,9 @@ impl Choices {
         // The nearest size that was timed.
         let index = (bytes.saturating_add(bytes / 3) / SMALLEST).max(1).ilog2() as usize;
         let timings = &table[collective as usize][index.min(SIZES - 1)];
-        let (algorithm, ours) = timings.best();
-        let is_faster = index < SIZES && ours <= timings.nccl[usize::from(in_windows)];
-        (is_faster || self.must_be_ours(collective)).then_some(algorithm)
+
+        let is_faster = index < SIZES && timings.queued <= timings.nccl[usize::from(in_windows)];
+        (is_faster || self.must_be_ours(collective)).then(|| timings.best().0)
     }
 
     fn must_be_ours(&self, collective: Collective) -> bool {
@@ -183,11 +195,20 @@ impl Choices {
     }
 
     fn show(&self, table: &Table, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:<15}{:>9}", "GPU time in µs", "bytes")?;
+        writeln!(
+            f,
+            "{:24}{:>52}{:>39}",
+            "GPU time in µs", "from a graph", "queued on a stream"
+        )?;
+        write!(f, "{:<15}{:>9}", "collective", "bytes")?;
         for algorithm in Algorithm::ALL {
             write!(f, "{:>13}", format!("{algorithm:?}"))?;
         }
-        write!(f, "{:>13}{:>13}  choice", "NCCL", "on windows")?;
+        write!(
+            f,
+            "{:>13}{:>13}{:>13}  choice",
+            "the best", "NCCL", "on windows"
+        )?;
         let mut holds_back = false;
         for (collective, row) in Collective::ALL.into_iter().zip(table) {
             let choice = |bytes| {
@@ -203,13 +224,18 @@ impl Choices {
             };
             for (index, timings) in row.iter().enumerate() {
                 write!(f, "\n{:<15}{:>9}", collective.name(), size_at(index))?;
-                for time in timings.ours.iter().chain(&timings.nccl) {
+                for time in timings
+                    .ours
+                    .iter()
+                    .chain([&timings.queued])
+                    .chain(&timings.nccl)
+                {
                     match time.is_finite() {
                         true => write!(f, "{time:>13.2}")?,
                         false => write!(f, "{:>13}", "-")?,
                     }
                 }
-                let is_slower = timings.nccl.iter().any(|&nccl| nccl < timings.best().1);
+                let is_slower = timings.nccl.iter().any(|&nccl| nccl < timings.queued);
                 let is_held = is_slower && self.must_be_ours(collective);
                 holds_back |= is_held;
                 write!(
@@ -221,7 +247,7 @@ impl Choices {
             }
             write!(
                 f,
-                "\n{:<15}{:>9}{:78}  {}",
+                "\n{:<15}{:>9}{:91}  {}",
                 collective.name(),
                 "more",
                 "",
@@ -257,12 +283,13 @@ mod tests {
     fn choices(options: Options) -> Choices {
         let row = std::array::from_fn(|index| {
             let (lines, windows) = if size_at(index) < 64 << 10 {
-                (1.0, 9.0)
+                (1.0_f32, 9.0)
             } else {
                 (4.0, 2.0)
             };
             Timings {
                 ours: [lines, f32::INFINITY, 3.0, f32::INFINITY],
+                queued: lines.min(3.0),
                 nccl: [9.0, windows],
             }
         });

@@ -10,12 +10,9 @@ use nccl_host::{Call, CallKind};
 use crate::Algorithm;
 use crate::abi::{Arithmetic, Job, List, Team};
 use crate::kernels::Kernels;
-use crate::limits::{GROUP_BYTES, MOST_TENSORS, SCRATCH_BYTES};
+use crate::limits::{MOST_TENSORS, SCRATCH_BYTES};
+use crate::shape::Shape;
 use crate::work::digest;
-
-const PACK_BYTES: u64 = 16;
-/// One for each lane of a warp.
-const MOST_PIECES: u64 = 32;
 
 pub struct Engine {
     pub kernels: Arc<Kernels>,
@@ -24,8 +21,7 @@ pub struct Engine {
     scratch: Buffer<u8>,
     scratch_id: u32,
     team: Team,
-    blocks: usize,
-    hands_over_early: bool,
+    blocks: u32,
 }
 
 impl Engine {
@@ -40,6 +36,9 @@ impl Engine {
             stride: mapping.stride,
             rank: comm.rank() as u32,
             size: comm.size() as u32,
+            reciprocal: (1_u64 << 32).div_ceil(comm.size() as u64) as u32,
+            // The next kernel must not take the room of a peer's that this one waits for.
+            hands_over_early: (2 * blocks <= room).into(),
             patience: Patience::new(&dev, "nccl-fast"),
         };
         Ok(Self {
@@ -48,9 +47,7 @@ impl Engine {
             scratch,
             scratch_id: mapping.id,
             team,
-            blocks,
-            // The next kernel must not take the room of a peer's that this one waits for.
-            hands_over_early: 2 * blocks <= room,
+            blocks: blocks as u32,
         })
     }
 
@@ -67,16 +64,18 @@ impl Engine {
         algorithm: Algorithm,
         mut job: Job,
     ) -> Result<()> {
-        let kernel = match call.kind {
-            CallKind::FastAllGather | CallKind::FastAllToAll => &self.kernels.copy,
-            _ => &self.kernels.sum,
+        let copies = matches!(call.kind, CallKind::FastAllGather | CallKind::FastAllToAll);
+        let kernel = match (algorithm.uses_lines(), copies) {
+            (true, true) => &self.kernels.lines_copy,
+            (true, false) => &self.kernels.lines_sum,
+            (false, true) => &self.kernels.bulk_copy,
+            (false, false) => &self.kernels.bulk_sum,
         };
-        (job.team, job.algorithm, job.hands_over_early) =
-            (self.team, algorithm as u32, self.hands_over_early.into());
-        let blocks = divide(&mut job, self.blocks as u64);
+        (job.team, job.is_two_shot) = (self.team, algorithm.is_two_shot().into());
+        let shape = Shape::for_collective(&mut job, algorithm, self.blocks);
         // SAFETY: the caller's promise, and `queue` leases the scratch of up to `self.blocks`.
         self.queue(launch, call, |stream| unsafe {
-            kernel.launch(stream, blocks, &job)
+            kernel.launch(stream, shape, &job)
         })
     }
 
@@ -102,7 +101,11 @@ impl Engine {
                 };
                 list.tensors[..some.len()].copy_from_slice(some);
                 // SAFETY: as in `collective`.
-                unsafe { self.kernels.list.launch(stream, self.blocks, &list) }
+                unsafe {
+                    self.kernels
+                        .list
+                        .launch(stream, self.largest_shape(), &list)
+                }
             })
         })
     }
@@ -123,8 +126,14 @@ impl Engine {
         // SAFETY: as in `collective`. A window has one size on all ranks, stays mapped on all while
         // one uses it, and may be written by peers at any time.
         self.queue(launch, call, |stream| unsafe {
-            self.kernels.bucket.launch(stream, self.blocks, &job)
+            self.kernels
+                .bucket
+                .launch(stream, self.largest_shape(), &job)
         })
+    }
+
+    fn largest_shape(&self) -> Shape {
+        Shape::largest(self.blocks, self.team.size)
     }
 
     #[inline]
@@ -139,35 +148,4 @@ impl Engine {
         call.peer = digest([self.scratch_id, call.peer].map(u64::from));
         launch.queue(&call, Some(&self.dev), kernels)
     }
-}
-
-/// Shares `job` out among at most `most` blocks, and gives their number. Each gets some of it.
-#[inline]
-pub fn divide(job: &mut Job, most: u64) -> usize {
-    const LEAST_SPAN: u64 = 512;
-    if job.norm.row_bytes == 0 {
-        job.span = job
-            .bytes
-            .div_ceil(most)
-            .next_multiple_of(8 * PACK_BYTES)
-            .max(LEAST_SPAN);
-        return job.bytes.div_ceil(job.span) as usize;
-    }
-    let row_bytes = u64::from(job.norm.row_bytes);
-    let rows = job.bytes / row_bytes;
-    // Without a team, blocks have no scratch through which to share a row.
-    let pieces = if job.team.size == 0 {
-        1
-    } else {
-        (most / rows).clamp(1, MOST_PIECES)
-    };
-    job.span = row_bytes
-        .div_ceil(pieces)
-        .next_multiple_of(GROUP_BYTES as u64);
-    job.norm.pieces = row_bytes.div_ceil(job.span) as u32;
-    if job.norm.pieces > 1 {
-        return rows as usize * job.norm.pieces as usize;
-    }
-    job.span = rows.div_ceil(most) * row_bytes;
-    job.bytes.div_ceil(job.span) as usize
 }

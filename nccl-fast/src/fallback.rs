@@ -9,12 +9,10 @@ use parking_lot::Mutex;
 use crate::abi::Conversion;
 use crate::choices::Collective;
 use crate::kernels::{Kernel, Kernels};
-use crate::limits::THREADS;
+use crate::shape::Shape;
 use crate::work::{Operands, Work, local_call};
 
 const STAGING_LEN: usize = 8 << 20;
-/// For the kernels that involve no peer, and so need not all be resident.
-pub const MOST_LOCAL_BLOCKS: usize = 1024;
 
 pub struct Widening {
     kernels: Arc<Kernels>,
@@ -92,9 +90,9 @@ pub unsafe fn queue(
     conversion: &Conversion,
 ) -> Result<()> {
     let elements = (conversion.count * conversion.parts) as usize;
-    let blocks = elements.div_ceil(THREADS).min(MOST_LOCAL_BLOCKS);
+
     // SAFETY: the caller's promise.
     launch.queue(call, None, |stream| unsafe {
-        kernel.launch(stream, blocks, conversion)
+        kernel.launch(stream, Shape::for_elements(elements), conversion)
     })
 }

@@ -10,9 +10,8 @@ use crate::FastOn;
 use crate::abi::{Arithmetic, Norm};
 use crate::calls::Route;
 use crate::choices::Collective;
-use crate::engine::divide;
-use crate::fallback::MOST_LOCAL_BLOCKS;
 use crate::limits::{GROUP_BYTES, MOST_GROUPS};
+use crate::shape::Shape;
 use crate::work::{Work, local_call};
 
 const CALL: &str = "all_reduce_rms_norm";
@@ -64,7 +63,9 @@ impl FastOn<'_> {
             job.norm = Norm {
                 residual: launch.write("residual", residual)?,
                 weight: launch.read("weight", weight)?,
+                rows: job.bytes / u64::from(row_bytes),
                 row_bytes,
+                per_element: work.dtype.size() as f32 / row_bytes as f32,
                 epsilon,
                 ..Norm::default()
             };
@@ -77,10 +78,10 @@ impl FastOn<'_> {
                 // SAFETY: `check` has checked the lengths of what was just leased.
                 return unsafe { engine.collective(launch, call, algorithm, job) };
             }
-            let blocks = divide(&mut job, MOST_LOCAL_BLOCKS as u64);
+            let shape = Shape::for_norm_alone(&mut job);
             // SAFETY: as above.
             launch.queue(&local_call(site), None, |stream| unsafe {
-                kernels.norm.launch(stream, blocks, &job)
+                kernels.norm.launch(stream, shape, &job)
             })
         })
     }

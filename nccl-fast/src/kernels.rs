@@ -10,7 +10,7 @@ use nccl::{Comm, Result};
 
 use crate::NEW;
 use crate::abi::{Conversion, Job, List};
-use crate::limits::THREADS;
+use crate::shape::Shape;
 
 static MODULE: Module = Module {
     file: "nccl-fast",
@@ -30,8 +30,10 @@ pub struct Kernel<P> {
 }
 
 pub struct Kernels {
-    pub copy: Kernel<Job>,
-    pub sum: Kernel<Job>,
+    pub lines_copy: Kernel<Job>,
+    pub lines_sum: Kernel<Job>,
+    pub bulk_copy: Kernel<Job>,
+    pub bulk_sum: Kernel<Job>,
     pub list: Kernel<List>,
     pub bucket: Kernel<Job>,
     pub norm: Kernel<Job>,
@@ -43,8 +45,10 @@ pub struct Kernels {
 impl Kernels {
     pub fn load(comm: &Comm) -> Result<Self> {
         Ok(Self {
-            copy: Kernel::load(comm, c"fast_copy")?.starting_early()?,
-            sum: Kernel::load(comm, c"fast_sum")?.starting_early()?,
+            lines_copy: Kernel::load(comm, c"fast_lines_copy")?.starting_early()?,
+            lines_sum: Kernel::load(comm, c"fast_lines_sum")?.starting_early()?,
+            bulk_copy: Kernel::load(comm, c"fast_bulk_copy")?.starting_early()?,
+            bulk_sum: Kernel::load(comm, c"fast_bulk_sum")?.starting_early()?,
             list: Kernel::load(comm, c"fast_list")?.starting_early()?,
             bucket: Kernel::load(comm, c"fast_bucket")?.starting_early()?,
             norm: Kernel::load(comm, c"fast_norm")?,
@@ -79,20 +83,20 @@ impl<P> Kernel<P> {
 
     /// # Safety
     ///
-    /// The stream's context is current, and all that the kernel touches for `parameter` and this many
-    /// blocks is leased on the stream.
+    /// The stream's context is current, and all that the kernel touches for `parameter` and this
+    /// shape is leased on the stream.
     #[inline]
     pub unsafe fn launch(
         &self,
         stream: sys::CUstream,
-        blocks: usize,
+        Shape { grid, block }: Shape,
         parameter: &P,
     ) -> Result<(), DriverError> {
         let mut parameters = [std::ptr::from_ref(parameter).cast_mut().cast::<c_void>()];
         let (function, grid, block) = (
             self.function as _,
-            (blocks as u32, 1, 1),
-            (THREADS as u32, 1, 1),
+            (grid.0, grid.1, 1),
+            (block.0, block.1, 1),
         );
         if !self.starts_early {
             // SAFETY: the caller's promise; the driver copies the parameter.
@@ -107,10 +111,10 @@ impl<P> Kernel<P> {
             early.value.programmaticStreamSerializationAllowed = 1;
             let config = sys::CUlaunchConfig {
                 gridDimX: grid.0,
-                gridDimY: 1,
+                gridDimY: grid.1,
                 gridDimZ: 1,
                 blockDimX: block.0,
-                blockDimY: 1,
+                blockDimY: block.1,
                 blockDimZ: 1,
                 sharedMemBytes: 0,
                 hStream: stream,

@@ -31,6 +31,7 @@ mod kernels;
 mod limits;
 mod options;
 mod setup;
+mod shape;
 mod tune;
 mod verify;
 mod work;

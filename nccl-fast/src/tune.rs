@@ -1,16 +1,17 @@
 //! Timing each algorithm, and NCCL, on this machine.
 //!
-//! It is the GPU's time that is compared. On the host a call of ours is one launch, and one of NCCL's
-//! is that and more.
+//! It is the GPU's time that is compared: on the host a call of ours is one launch, and one of NCCL's
+//! is that and more. NCCL is never captured, which would slow the comm's later calls.
 
 use std::panic::Location;
 use std::time::{Duration, Instant};
 
+use crate::shape::Shape;
 use nccl::cudarc::driver::CudaEvent;
 use nccl::cudarc::driver::sys::CUevent_flags;
 use nccl::half::bf16;
 use nccl::kernel_rt::{self as rt, RawLaunch};
-use nccl::{Buffer, Op, Result};
+use nccl::{Buffer, OnStream, Op, Result};
 
 use crate::choices::{Collective, LARGEST, SIZES, Table, Timings, size_at};
 use crate::setup::meet;
@@ -18,6 +19,7 @@ use crate::work::local_call;
 use crate::{Algorithm, Fast, FastOn, NEW};
 
 const CALLS: u32 = 8;
+const CALLS_IN_A_GRAPH: u32 = 24;
 const TRIALS: usize = 3;
 const LONGEST_PAUSE: Duration = Duration::from_millis(2);
 /// An algorithm for small sizes is given up once it has fallen this far behind.
@@ -44,14 +46,19 @@ pub fn measure(fast: &Fast) -> Result<Box<Table>> {
     for (collective, row) in Collective::ALL.into_iter().zip(table.iter_mut()) {
         let mut contenders: Vec<_> = collective.algorithms().collect();
         for (index, timings) in row.iter_mut().enumerate() {
-            let time = |algorithm, pair: &mut Pair| {
-                clock.time(|| run(fast, collective, algorithm, size_at(index), pair))
+            let case = |algorithm| Case {
+                fast,
+                collective,
+                algorithm,
+                bytes: size_at(index),
             };
             for &algorithm in &contenders {
-                timings.ours[algorithm as usize] = time(Some(algorithm), &mut memories[0])?;
+                timings.ours[algorithm as usize] =
+                    clock.in_a_graph(case(Some(algorithm)), &mut memories[0])?;
             }
+            timings.queued = clock.queued(case(Some(timings.best().0)), &mut memories[0])?;
             for (nccl, pair) in timings.nccl.iter_mut().zip(&mut memories) {
-                *nccl = time(None, pair)?;
+                *nccl = clock.queued(case(None), pair)?;
             }
             // Each algorithm scales worse than those after it.
             while timings.ours[contenders[0] as usize] > HOPELESS * timings.best().1 {
@@ -64,36 +71,45 @@ pub fn measure(fast: &Fast) -> Result<Box<Table>> {
     meet(comm).map(|()| table)
 }
 
-/// One call whose larger buffer has about `bytes`, with `algorithm` or else with NCCL.
-fn run(
-    fast: &Fast,
+/// A call whose larger buffer has about `bytes`, with `algorithm` or else with NCCL.
+#[derive(Clone, Copy)]
+struct Case<'a> {
+    fast: &'a Fast,
     collective: Collective,
     algorithm: Option<Algorithm>,
     bytes: usize,
-    [send, recv]: &mut Pair,
-) -> Result<()> {
-    let comm = fast.comm();
-    let (sent, received) = collective.parts(comm.size());
-    let count = bytes / size_of::<bf16>() / sent.max(received) / 8 * 8;
-    let (send, mut recv) = (
-        send.slice(..count * sent)?,
-        recv.slice_mut(..count * received)?,
-    );
-    if algorithm.is_some() {
-        let (on, op) = (
-            FastOn {
-                forced: algorithm,
-                ..fast.on(comm.into())
-            },
-            collective.sums().then_some(Op::Sum),
+}
+
+impl Case<'_> {
+    fn call(self, place: OnStream<'_>, [send, recv]: &mut Pair) -> Result<()> {
+        let Self {
+            fast,
+            collective,
+            algorithm,
+            bytes,
+        } = self;
+        let (sent, received) = collective.parts(fast.comm().size());
+        let count = bytes / size_of::<bf16>() / sent.max(received) / 8 * 8;
+        let (send, mut recv) = (
+            send.slice(..count * sent)?,
+            recv.slice_mut(..count * received)?,
         );
-        return on.attempt(collective, Some(&send), &mut recv, op).map(drop);
-    }
-    match collective {
-        Collective::AllReduce => comm.all_reduce(&send, &mut recv, Op::Sum),
-        Collective::AllGather => comm.all_gather(&send, &mut recv),
-        Collective::ReduceScatter => comm.reduce_scatter(&send, &mut recv, Op::Sum),
-        Collective::AllToAll => comm.all_to_all(&send, &mut recv),
+        if algorithm.is_some() {
+            let (on, op) = (
+                FastOn {
+                    forced: algorithm,
+                    ..fast.on(place)
+                },
+                collective.sums().then_some(Op::Sum),
+            );
+            return on.attempt(collective, Some(&send), &mut recv, op).map(drop);
+        }
+        match collective {
+            Collective::AllReduce => place.all_reduce(&send, &mut recv, Op::Sum),
+            Collective::AllGather => place.all_gather(&send, &mut recv),
+            Collective::ReduceScatter => place.reduce_scatter(&send, &mut recv, Op::Sum),
+            Collective::AllToAll => place.all_to_all(&send, &mut recv),
+        }
     }
 }
 
@@ -104,8 +120,22 @@ struct Clock<'a> {
 }
 
 impl Clock<'_> {
+    fn in_a_graph(&self, case: Case<'_>, pair: &mut Pair) -> Result<f32> {
+        let comm = self.fast.comm();
+        let mut graph = comm.capture(pair, |on, pair| {
+            (0..CALLS_IN_A_GRAPH).try_for_each(|_| case.call(on, pair))
+        })?;
+        let time = self.time(1, || graph.replay())?;
+        Ok(time / CALLS_IN_A_GRAPH as f32)
+    }
+
+    fn queued(&self, case: Case<'_>, pair: &mut Pair) -> Result<f32> {
+        meet(self.fast.comm())?;
+        self.time(CALLS, || case.call(self.fast.comm().into(), pair))
+    }
+
     /// The microseconds of `call` on the slowest rank, in that rank's best trial. All ranks get the same.
-    fn time(&self, mut call: impl FnMut() -> Result<()>) -> Result<f32> {
+    fn time(&self, calls: u32, mut call: impl FnMut() -> Result<()>) -> Result<f32> {
         let (comm, stream) = (self.fast.comm(), self.fast.comm().stream());
         let (mut best, mut queueing) = (f32::INFINITY, Duration::ZERO);
         // The first trial has no pause: it warms up, and shows how long the others' must be.
@@ -115,11 +145,11 @@ impl Clock<'_> {
             // This one brings the ranks into step.
             call()?;
             self.start.record(&stream)?;
-            (0..CALLS).try_for_each(|_| call())?;
+            (0..calls).try_for_each(|_| call())?;
             self.end.record(&stream)?;
             queueing = began.elapsed();
             comm.wait()?;
-            best = best.min(self.start.elapsed_ms(&self.end)? * 1e3 / CALLS as f32);
+            best = best.min(self.start.elapsed_ms(&self.end)? * 1e3 / calls as f32);
         }
         let all = comm.exchange(&best.to_le_bytes())?;
         let times = all.iter().filter_map(|bytes| bytes.first_chunk());
@@ -138,10 +168,11 @@ impl Clock<'_> {
         RawLaunch::with(NEW, self.fast.comm().into(), |launch| {
             // SAFETY: it touches no memory.
             launch.queue(&local_call(Location::caller()), None, |stream| unsafe {
-                engine
-                    .kernels
-                    .pause
-                    .launch(stream, 1, &(length.as_nanos() as u64))
+                engine.kernels.pause.launch(
+                    stream,
+                    Shape::for_elements(1),
+                    &(length.as_nanos() as u64),
+                )
             })
         })
     }
