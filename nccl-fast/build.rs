@@ -6,7 +6,8 @@ mod limits;
 fn main() {
     let mut build = nccl_device::Build::new();
     for (name, value) in [
-        ("MOST_THREADS", limits::MOST_THREADS),
+        ("LINES_THREADS", limits::LINES_THREADS),
+        ("BULK_THREADS", limits::BULK_THREADS),
         ("KEPT_GROUPS", limits::KEPT_GROUPS),
         ("MOST_RANKS", limits::MOST_RANKS),
         ("MOST_TENSORS", limits::MOST_TENSORS),

@@ -14,10 +14,7 @@
 #include "team.cuh"
 
 // How many packs a thread has under way at once.
-#ifndef LOADS
-#define LOADS 4
-#endif
-constexpr int Loads = LOADS;
+constexpr int Loads = 8;
 
 // The 16 bytes that start `skew` bytes into two packs.
 INLINE Pack straddling(Pack low, Pack high, int skew) {
@@ -85,6 +82,8 @@ class Bulk {
   enum Stage { Inputs, Sums };
 
  public:
+  static constexpr int Threads = BulkThreads;
+
   INLINE Bulk(Team const& team) : team(team), round(team.scratch(team.rank).bulk_rounds), failed(team.failed()) {}
 
   INLINE ~Bulk() {
@@ -124,7 +123,7 @@ class Bulk {
   // Each rank sums a slice straight from all ranks' windows, and stores the result in them all.
   // `first` is where rank 0 has them, and both it and `bytes` are multiples of a pack.
   INLINE bool in_windows(Arithmetic arithmetic, char* first, uint64_t bytes) {
-    constexpr int Step = 2 * MostThreads * sizeof(Pack);
+    constexpr int Step = Loads * Threads * sizeof(Pack);
     round++;
     if (!meet(Inputs)) return false;
     uint64_t workers = uint64_t(team.size) * gridDim.x, worker = blockIdx.x * team.size + team.rank;
@@ -220,7 +219,7 @@ class Bulk {
       auto use = [&](int i, Terms const& terms) {
         emit(16 * i, arithmetic.sum<Ranks, 4>(team.size, [&](int rank) { return terms.of[rank]; }), width);
       };
-      pipeline<(Loads + Ranks - 1) / Ranks>(thread_index(), thread_count(), units_in(max(own.bytes, 0), 16), fetch, use);
+      pipeline<Loads / Ranks>(thread_index(), thread_count(), units_in(max(own.bytes, 0), 16), fetch, use);
     };
     team.size <= 2 ? unrolled(Width<2>()) : team.size <= 4 ? unrolled(Width<4>()) : unrolled(Width<MostRanks>());
   }

@@ -6,7 +6,7 @@
 #include "lines.cuh"
 #include "norm.cuh"
 
-#define KERNEL extern "C" __global__ __launch_bounds__(MostThreads, 1) void
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
 
 // A launch may begin before the stream's previous kernel has ended, which hides its latency. It
 // touches no memory until this has returned.
@@ -57,7 +57,7 @@ struct Job {
     follow_previous_kernel(team);
     if (!reduce(Protocol(team)) || norm.rows == 0) return;
     __syncthreads();
-    normalise(team, norm, arithmetic.dtype, recv, span);
+    normalise<Protocol::Threads>(team, norm, arithmetic.dtype, recv, span);
   }
 
   template <typename Protocol>
@@ -94,13 +94,13 @@ struct Conversion {
 
 static_assert(sizeof(Job) == 184 && sizeof(List) == 80 + 16 * MOST_TENSORS && sizeof(Conversion) == 40);
 
-KERNEL fast_lines_copy(const __grid_constant__ Job job) { job.copy<Lines>(); }
-KERNEL fast_lines_sum(const __grid_constant__ Job job) { job.sum<Lines>(); }
-KERNEL fast_bulk_copy(const __grid_constant__ Job job) { job.copy<Bulk>(); }
-KERNEL fast_bulk_sum(const __grid_constant__ Job job) { job.sum<Bulk>(); }
+KERNEL(LinesThreads) fast_lines_copy(const __grid_constant__ Job job) { job.copy<Lines>(); }
+KERNEL(LinesThreads) fast_lines_sum(const __grid_constant__ Job job) { job.sum<Lines>(); }
+KERNEL(BulkThreads) fast_bulk_copy(const __grid_constant__ Job job) { job.copy<Bulk>(); }
+KERNEL(BulkThreads) fast_bulk_sum(const __grid_constant__ Job job) { job.sum<Bulk>(); }
 
 // All-reduces each tensor in place. The blocks take the tiles of the whole list in turn.
-KERNEL fast_list(const __grid_constant__ List list) {
+KERNEL(BulkThreads) fast_list(const __grid_constant__ List list) {
   follow_previous_kernel(list.team);
   Bulk bulk(list.team);
   uint64_t tile_bytes = bulk.capacity(false) * list.team.size, turn = blockIdx.x;
@@ -116,15 +116,15 @@ KERNEL fast_list(const __grid_constant__ List list) {
 }
 
 // All-reduces a range of a window in place. `recv` is where rank 0 has it.
-KERNEL fast_bucket(const __grid_constant__ Job job) {
+KERNEL(BulkThreads) fast_bucket(const __grid_constant__ Job job) {
   follow_previous_kernel(job.team);
   Bulk(job.team).in_windows(job.arithmetic, job.recv, job.bytes);
 }
 
 // The rest involve no peer, and have no team.
 
-KERNEL fast_norm(const __grid_constant__ Job job) {
-  normalise(job.team, job.norm, job.arithmetic.dtype, job.recv, 0);
+KERNEL(BulkThreads) fast_norm(const __grid_constant__ Job job) {
+  normalise<BulkThreads>(job.team, job.norm, job.arithmetic.dtype, job.recv, 0);
 }
 
 template <typename Convert>
@@ -137,12 +137,12 @@ INLINE void convert(Conversion const& job, Convert each) {
 }
 
 // From a 16-bit type to f32.
-KERNEL fast_widen(const __grid_constant__ Conversion job) {
+KERNEL(BulkThreads) fast_widen(const __grid_constant__ Conversion job) {
   convert(job, [](auto type, uint16_t& narrow, float& wide) { wide = type.get(narrow, 0); });
 }
 
 // Scales, and rounds to a 16-bit type.
-KERNEL fast_narrow(const __grid_constant__ Conversion job) {
+KERNEL(BulkThreads) fast_narrow(const __grid_constant__ Conversion job) {
   convert(job, [&](auto type, uint16_t& narrow, float& wide) {
     float values[2] = {__fmul_rn(wide, job.arithmetic.scale)};
     narrow = type.round(values);
@@ -150,6 +150,6 @@ KERNEL fast_narrow(const __grid_constant__ Conversion job) {
 }
 
 // Holds the stream, so that the calls behind it are timed without the host.
-KERNEL fast_pause(uint64_t nanoseconds) {
+KERNEL(BulkThreads) fast_pause(uint64_t nanoseconds) {
   for (nccl_rs::Timer timer; timer.elapsed_ns() < nanoseconds;) continue;
 }

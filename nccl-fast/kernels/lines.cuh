@@ -25,6 +25,8 @@ class Lines {
   enum Stage { Inputs, Sums };
 
  public:
+  static constexpr int Threads = LinesThreads;
+
   INLINE Lines(Team const& team) : team(team), round(team.scratch(team.rank).line_rounds), failed(team.failed()) {}
 
   INLINE ~Lines() {
@@ -67,7 +69,7 @@ class Lines {
 
   // This thread's unit of what `rank` has sent.
   static INLINE Unit& term(int rank) {
-    __shared__ Unit terms[2 * MostThreads];
+    __shared__ Unit terms[2 * LinesThreads];
     return terms[rank * blockDim.x + threadIdx.x];
   }
 

@@ -56,11 +56,11 @@ INLINE void hear_squares(Team const& team, int groups, float* squares) {
 }
 
 // Rows that a block takes at once. An item is one group of one of them, and is a warp's work.
-template <typename Type, bool Aligned>
+template <int Threads, typename Type, bool Aligned>
 struct Batch {
   static constexpr int Elements = 4 * Type::PerWord;
   // A warp keeps this many items in registers between the two passes, and loads any others again.
-  static constexpr int Kept = Aligned ? KEPT_GROUPS : 1;
+  static constexpr int Kept = Aligned ? KEPT_GROUPS / (Threads / WarpSize) : 1;
 
   struct Item {
     int row, group, offset, bytes;
@@ -91,7 +91,8 @@ struct Batch {
   }
 
   INLINE void add(Item& item) const {
-    item.residual = rounded<Type, 4>([&](int i) { return __fadd_rn(element<Type>(item.sum, i), element<Type>(item.residual, i)); });
+#pragma unroll
+    for (int i = 0; i < 4; i++) item.residual.word[i] = Type::add(item.sum.word[i], item.residual.word[i]);
     put(residual + item.offset, item.bytes, item.residual);
     float square = 0;
 #pragma unroll
@@ -146,6 +147,7 @@ struct Batch {
 
 // Adds this block's share of `sums` to the residual, and replaces it with the norm. Blocks that share
 // a row take `span` bytes each, which is whole groups. Only they need the team.
+template <int Threads>
 INLINE void normalise(Team const& team, Norm const& norm, DType dtype, char* sums, uint32_t span) {
   __shared__ float squares[MostGroups];
   bool aligned = (uintptr_t(sums) | uintptr_t(norm.residual) | uintptr_t(norm.weight) | norm.row_bytes) % 16 == 0;
@@ -157,8 +159,8 @@ INLINE void normalise(Team const& team, Norm const& norm, DType dtype, char* sum
     int items = int(min(end - row, uint64_t(norm.batch_rows))) * own_groups;
     char *output = sums + row * norm.row_bytes, *residual = norm.residual + row * norm.row_bytes;
     with_type(dtype, [&](auto type) {
-      if (aligned) Batch<decltype(type), true>{team, norm, output, residual, squares, groups, first_group}.run(items);
-      else Batch<decltype(type), false>{team, norm, output, residual, squares, groups, first_group}.run(items);
+      if (aligned) Batch<Threads, decltype(type), true>{team, norm, output, residual, squares, groups, first_group}.run(items);
+      else Batch<Threads, decltype(type), false>{team, norm, output, residual, squares, groups, first_group}.run(items);
     });
   }
 }

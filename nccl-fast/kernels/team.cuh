@@ -12,7 +12,7 @@
 
 #include "words.cuh"
 
-constexpr int MostThreads = MOST_THREADS, MostRanks = MOST_RANKS, WarpSize = 32;
+constexpr int LinesThreads = LINES_THREADS, BulkThreads = BULK_THREADS, MostRanks = MOST_RANKS, WarpSize = 32;
 constexpr int TileBytes = TILE_BYTES;
 
 // A block has a row of threads for each peer, called its crew, so that all peers are served at once.
@@ -29,7 +29,7 @@ struct alignas(128) Scratch {
   uint64_t line_rounds, bulk_rounds;
   alignas(128) uint64_t arrivals[MostRanks];
   alignas(128) uint64_t squares[MOST_GROUPS];
-  Line lines[2][2][MostThreads];
+  Line lines[2][2][LinesThreads];
   struct {
     char inputs[TileBytes], sums[TileBytes / 2];
   } tiles[2];

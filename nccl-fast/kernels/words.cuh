@@ -60,27 +60,35 @@ INLINE void store(Range range, Words<N> value) {
 // NCCL's numbers.
 enum class DType : uint32_t { F16 = 6, F32 = 7, Bf16 = 9 };
 
+template <typename To, typename From>
+INLINE To bit_cast(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
 struct F32 {
   static constexpr int PerWord = 1;
   static INLINE float get(uint32_t word, int) { return __uint_as_float(word); }
   static INLINE uint32_t round(const float* values) { return __float_as_uint(values[0]); }
+  static INLINE uint32_t add(uint32_t a, uint32_t b) { return __float_as_uint(__fadd_rn(get(a, 0), get(b, 0))); }
 };
 
 struct F16 {
   static constexpr int PerWord = 2;
   static INLINE float get(uint32_t word, int i) { return __half2float(__ushort_as_half(word >> 16 * i)); }
-  static INLINE uint32_t round(const float* values) {
-    __half2_raw both = __floats2half2_rn(values[0], values[1]);
-    return both.x | uint32_t(both.y) << 16;
+  static INLINE uint32_t round(const float* values) { return bit_cast<uint32_t>(__floats2half2_rn(values[0], values[1])); }
+  static INLINE uint32_t add(uint32_t a, uint32_t b) {
+    return bit_cast<uint32_t>(__hadd2(bit_cast<__half2>(a), bit_cast<__half2>(b)));
   }
 };
 
 struct Bf16 {
   static constexpr int PerWord = 2;
   static INLINE float get(uint32_t word, int i) { return __uint_as_float(i ? word & 0xffff0000 : word << 16); }
-  static INLINE uint32_t round(const float* values) {
-    __nv_bfloat162_raw both = __floats2bfloat162_rn(values[0], values[1]);
-    return both.x | uint32_t(both.y) << 16;
+  static INLINE uint32_t round(const float* values) { return bit_cast<uint32_t>(__floats2bfloat162_rn(values[0], values[1])); }
+  static INLINE uint32_t add(uint32_t a, uint32_t b) {
+    return bit_cast<uint32_t>(__hadd2(bit_cast<__nv_bfloat162>(a), bit_cast<__nv_bfloat162>(b)));
   }
 };
 

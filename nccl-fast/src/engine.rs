@@ -22,6 +22,8 @@ pub struct Engine {
     scratch_id: u32,
     team: Team,
     blocks: u32,
+    /// The next kernel can move in early without taking the room of a peer's that this one waits for.
+    has_spare_room: bool,
 }
 
 impl Engine {
@@ -37,8 +39,7 @@ impl Engine {
             rank: comm.rank() as u32,
             size: comm.size() as u32,
             reciprocal: (1_u64 << 32).div_ceil(comm.size() as u64) as u32,
-            // The next kernel must not take the room of a peer's that this one waits for.
-            hands_over_early: (2 * blocks <= room).into(),
+            hands_over_early: 0,
             patience: Patience::new(&dev, "nccl-fast"),
         };
         Ok(Self {
@@ -48,6 +49,7 @@ impl Engine {
             scratch_id: mapping.id,
             team,
             blocks: blocks as u32,
+            has_spare_room: 2 * blocks <= room,
         })
     }
 
@@ -72,6 +74,8 @@ impl Engine {
             (false, false) => &self.kernels.bulk_sum,
         };
         (job.team, job.is_two_shot) = (self.team, algorithm.is_two_shot().into());
+        // That saves time in a graph, and costs time on a stream.
+        job.team.hands_over_early = (self.has_spare_room && launch.is_captured()).into();
         let shape = Shape::for_collective(&mut job, algorithm, self.blocks);
         // SAFETY: the caller's promise, and `queue` leases the scratch of up to `self.blocks`.
         self.queue(launch, call, |stream| unsafe {

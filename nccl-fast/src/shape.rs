@@ -2,7 +2,7 @@
 
 use crate::Algorithm;
 use crate::abi::Job;
-use crate::limits::{GROUP_BYTES, KEPT_GROUPS, MOST_GROUPS, MOST_THREADS};
+use crate::limits::{BULK_THREADS, GROUP_BYTES, KEPT_GROUPS, LINES_THREADS, MOST_GROUPS};
 
 const WARP: u64 = 32;
 /// Blocks start at whole cache lines.
@@ -23,16 +23,16 @@ impl Shape {
     pub fn largest(blocks: u32, ranks: u32) -> Self {
         Self {
             grid: (blocks, 1),
-            block: crews(u64::MAX, ranks - 1),
+            block: crews(u64::MAX, ranks - 1, BULK_THREADS),
         }
     }
 
     /// For a kernel that loops over elements.
     pub fn for_elements(count: usize) -> Self {
-        let blocks = (count.div_ceil(MOST_THREADS) as u64).min(MOST_LOCAL_BLOCKS);
+        let blocks = (count.div_ceil(BULK_THREADS) as u64).min(MOST_LOCAL_BLOCKS);
         Self {
             grid: (blocks as u32, 1),
-            block: crews(count as u64, 1),
+            block: crews(count as u64, 1, BULK_THREADS),
         }
     }
 
@@ -51,12 +51,15 @@ impl Shape {
             1
         };
         let packs = job.span.min(job.bytes).div_ceil(16 * slices);
-        let threads_per_pack = if algorithm.uses_lines() { 2 } else { 1 };
+        let (wanted, most) = match algorithm.uses_lines() {
+            true => (2 * packs, LINES_THREADS),
+            false => (packs, BULK_THREADS),
+        };
         Self {
             grid,
-            block: crews(packs * threads_per_pack, ranks - 1),
+            block: crews(wanted, ranks - 1, most),
         }
-        .batching(job)
+        .batching(job, most)
     }
 
     /// For a norm with no team, whose blocks have no scratch through which to share a row.
@@ -64,18 +67,18 @@ impl Shape {
         let grid = share_rows(job, MOST_LOCAL_BLOCKS, 1);
         Self {
             grid,
-            block: crews(job.span.div_ceil(16), 1),
+            block: crews(job.span.div_ceil(16), 1, BULK_THREADS),
         }
-        .batching(job)
+        .batching(job, BULK_THREADS)
     }
 
     /// Has a norm take as many rows at once as this block's registers hold.
     #[inline]
-    fn batching(self, job: &mut Job) -> Self {
-        const _: () = assert!(KEPT_GROUPS * MOST_THREADS / WARP as usize <= MOST_GROUPS);
+    fn batching(self, job: &mut Job, most_threads: usize) -> Self {
+        const _: () = assert!(KEPT_GROUPS <= MOST_GROUPS);
         if job.norm.rows > 0 {
             let groups = job.norm.row_bytes.div_ceil(GROUP_BYTES as u32);
-            let kept = KEPT_GROUPS as u32 * self.block.0 * self.block.1 / WARP as u32;
+            let kept = KEPT_GROUPS as u32 * self.block.0 * self.block.1 / most_threads as u32;
             job.norm.batch_rows = (kept / groups).max(1);
             job.norm.per_group = (1_u32 << 20).div_ceil(groups);
         }
@@ -85,8 +88,8 @@ impl Shape {
 
 /// A block of `count` crews that each have `wanted` threads, or as many as fit, in whole warps.
 #[inline]
-fn crews(wanted: u64, count: u32) -> (u32, u32) {
-    let most_warps = MOST_THREADS as u64 / WARP / u64::from(count);
+fn crews(wanted: u64, count: u32, most_threads: usize) -> (u32, u32) {
+    let most_warps = most_threads as u64 / WARP / u64::from(count);
     ((wanted.div_ceil(WARP).min(most_warps) * WARP) as u32, count)
 }
 
@@ -137,7 +140,12 @@ mod tests {
                 (job.norm.rows, job.norm.row_bytes) = (rows, row_bytes as u32);
             }
             let Shape { grid, block } = Shape::for_collective(&mut job, algorithm, blocks);
-            assert!(grid.0 * grid.1 <= blocks && block.0 * block.1 <= MOST_THREADS as u32);
+            let most = if algorithm.uses_lines() {
+                LINES_THREADS
+            } else {
+                BULK_THREADS
+            };
+            assert!(grid.0 * grid.1 <= blocks && block.0 * block.1 <= most as u32);
             assert!(block.0 > 0 && block.0.is_multiple_of(32) && block.1 == job.team.size - 1);
 
             let mut covered = 0;

@@ -129,6 +129,12 @@ impl<'a> RawLaunch<'a> {
         attendance.end(launched)
     }
 
+    /// Whether the work goes into a graph.
+    #[inline]
+    pub fn is_captured(&self) -> bool {
+        self.usage.is_captured
+    }
+
     /// Leases `memory` to be read, and gives its address.
     #[inline]
     pub fn read(&mut self, argument: &'static str, memory: &'a impl Source) -> Result<u64> {

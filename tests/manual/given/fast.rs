@@ -1,0 +1,2 @@
+let comm: Comm = given();
+let fast: Fast = given();
