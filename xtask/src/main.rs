@@ -25,7 +25,7 @@ enum Task {
     Test(test::Args),
     /// Print the shell exports under which plain `cargo test` works
     Env(backend::Choice),
-    /// Check formatting, clippy's lints and the documentation
+    /// Check formatting, clippy's lints, the documentation and Python's types
     Lint,
     /// Type-check for aarch64 Linux, for Windows and with the oldest supported Rust
     Platforms,

@@ -32,6 +32,9 @@ pub struct Args {
     /// When a rank fails, let the others go on
     #[arg(long)]
     keep_going: bool,
+    /// Start lost ranks again, up to this many times
+    #[arg(long, value_name = "COUNT")]
+    restarts: Option<String>,
     /// The name of an example, benchmark or test program, any other program, or a crate's folder or Cargo.toml; then its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "NAME|PATH")]
     command: Vec<OsString>,
@@ -78,6 +81,7 @@ pub fn run(args: &Args) -> Result<()> {
         .args(["run", "-n", &args.ranks.to_string()])
         .args(args.tag_output.then_some("--tag-output"))
         .args(args.keep_going.then_some("--keep-going"))
+        .args(cargo::each("--restarts", args.restarts.as_deref()))
         .arg("--")
         .arg(program)
         .args(&args.command[1..]);

@@ -44,24 +44,35 @@ fn nccl_run_spans_two_hosts() {
     });
 }
 
+/// Runs `nccl run` with the same `arguments` on two hosts, where it must succeed, and gives what each printed.
+fn on_two_hosts(arguments: &str) -> [String; 2] {
+    let cluster = Cluster::of_two_hosts();
+    let on = |node: usize, host: &str| {
+        let script = format!("nccl run --nodes 2 --node-rank {node} --addr node1 {arguments}");
+        succeeds(cluster.shell(host, &script).env("NCCL_RS_SECRET", "shared"))
+    };
+    thread::scope(|scope| {
+        let second = scope.spawn(|| on(1, "node2"));
+        [on(0, "node1"), second.join().unwrap()]
+    })
+}
+
 #[test]
 #[ignore = "needs root"]
 fn the_survivors_on_two_hosts_recover_from_a_lost_rank() {
-    let cluster = Cluster::of_two_hosts();
-    let on = |node: usize, host: &str| {
-        let script =
-            format!("nccl run --keep-going -n 2 --nodes 2 --node-rank {node} --addr node1 elastic");
-        Finished::of(cluster.shell(host, &script).env("NCCL_RS_SECRET", "shared"))
-    };
-    let jobs = thread::scope(|scope| {
-        let second = scope.spawn(|| on(1, "node2"));
-        [on(0, "node1"), second.join().unwrap()]
-    });
-    for job in jobs {
-        let said = ["(job rank 3 on node2) died", " of 3: y = 3.0000 x"];
-        let went_on = said.iter().all(|part| job.stdout.contains(part));
-        assert!(job.code == Some(0) && went_on, "{job}");
+    for printed in on_two_hosts("--keep-going -n 2 elastic") {
+        for part in ["(job rank 3 on node2) died", " of 3: y = 3.0000 x"] {
+            assert!(printed.contains(part), "no `{part}` in:\n{printed}");
+        }
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn rank_0_rejoins_from_a_host_that_has_no_survivor() {
+    let [first, second] = on_two_hosts("--restarts 1 -n 1 rejoin 0");
+    assert!(first.contains("0 of 2: "), "{first}");
+    assert!(second.contains("admitted [0]"), "{second}");
 }
 
 /// `mpi` is the suffix of Debian's name for its `mpirun`.
