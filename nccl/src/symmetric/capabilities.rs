@@ -1,6 +1,5 @@
 //! What a comm's kernels can use, and why not.
 
-use cudarc::driver::sys::CUdevice_attribute;
 use nccl_sys::device::{v2_28, v2_32};
 use nccl_sys::{Library, ncclResult_t};
 use serde::{Deserialize, Serialize};
@@ -13,6 +12,8 @@ use crate::library::call;
 use crate::poller::Backoff;
 use crate::{Comm, Error, Result, environment};
 
+/// The device attribute, which cudarc does not have with CUDA 12.0.
+const MULTICAST_SUPPORTED: u32 = 132;
 const NO_GIN: &str = "NCCL has no network with GIN, which takes InfiniBand or RoCE, or a GIN plugin; \
     `nccl run` provides one to ranks that share a GPU on NCCL 2.28";
 const SHARED_GIN: &str = "comms that share resources (`split_share`, `shrink_share`) cannot use GIN: \
@@ -145,11 +146,9 @@ impl<'a> Step<'a> {
             }
         }
         // The same test as NCCL's.
-        let multicast = self
-            .comm
-            .context()
-            .attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED)
-            == Ok(1);
+        let multicast = nccl_sys::probe_driver()?
+            .attribute(self.comm.context().cu_device(), MULTICAST_SUPPORTED)
+            == Some(1);
         let multimem = multicast
             && environment::switch("NCCL_NVLS_ENABLE") != Some(false)
             && self.comm.lsa_team()?.size() > 1;
