@@ -1,4 +1,5 @@
 //! The cases that every rank of a job runs together. Start it with `nccl run`, or alone.
+//! Given arguments, it runs only the cases whose names contain one of them.
 
 mod backward;
 mod collectives;
@@ -22,7 +23,7 @@ type Case = (&'static str, Needs, fn(&TensorComm) -> Result<()>);
 /// Lists a module's cases.
 macro_rules! cases {
     ($($case:ident: $needs:ident),* $(,)?) => {
-        pub const CASES: &[crate::Case] = &[$((stringify!($case), crate::Needs::$needs, $case)),*];
+        pub const CASES: &[crate::Case] = &[$((concat!(module_path!(), "::", stringify!($case)), crate::Needs::$needs, $case)),*];
     };
 }
 use cases;
@@ -42,7 +43,13 @@ fn main() -> Result<()> {
         threads::CASES,
         failures::CASES,
     ];
-    for (name, needs, case) in modules.into_iter().flatten() {
+    let filters: Vec<_> = std::env::args().skip(1).collect();
+    let is_chosen = |(name, ..): &&Case| {
+        filters.is_empty() || filters.iter().any(|filter| name.contains(filter))
+    };
+    let chosen: Vec<_> = modules.into_iter().flatten().filter(is_chosen).collect();
+    ensure!(!chosen.is_empty(), "no case matches {filters:?}");
+    for (name, needs, case) in chosen {
         if is_simulated && *needs == Needs::Kernels {
             say(format!("{name} ... skipped: it needs a GPU"));
             continue;
