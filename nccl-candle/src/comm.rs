@@ -45,18 +45,22 @@ fn cuda(device: &Device) -> Result<&CudaDevice> {
 
 impl TensorComm {
     /// Picks this rank's GPU and joins the job that started this process, as [`Comm::from_env`]
-    /// does. Make the tensors on its [`device`](Self::device).
+    /// does. Make the tensors on its [`device`](Self::device), which has one stream for all threads.
     #[track_caller]
     pub fn from_env() -> Result<Self> {
         let visible = nccl::device_count().map_err(from_nccl)?;
         let placement = nccl_host::Placement::from_env().map_err(from_nccl)?;
-        let device = Device::new_cuda(placement.device(visible))?;
+        let device = Device::new_cuda_with_stream(placement.device(visible))?;
         let comm = Comm::from_env_with(&config(&device)?).map_err(from_nccl)?;
         Self::new(comm, &device)
     }
 
     /// Takes a comm that was made with this device's [`config`], or split, shrunk or recovered from
     /// one that was.
+    ///
+    /// Prefer a device of `Device::new_cuda_with_stream`. One of `Device::new_cuda` has a stream for
+    /// each thread, and a thread that has used it must call [`wait`](Self::wait) before it ends: one
+    /// that ends with work queued behind a collective can hang for good.
     pub fn new(comm: Comm, device: &Device) -> Result<Self> {
         let cuda = cuda(device)?.clone();
         let stream = cuda.cuda_stream();

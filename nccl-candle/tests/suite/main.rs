@@ -29,7 +29,11 @@ macro_rules! cases {
 use cases;
 
 fn main() -> Result<()> {
-    let comm = TensorComm::from_env()?;
+    // Most cases run on a stream for each thread, which is the harder kind of device.
+    let gpu = nccl_host::Placement::from_env()?.device(nccl::device_count()?);
+    let device = Device::new_cuda(gpu)?;
+    let comm = nccl::Comm::from_env_with(&nccl_candle::config(&device)?)?;
+    let comm = TensorComm::new(comm, &device)?;
     let is_simulated = std::env::var("NCCL_RS_TEST_ON").as_deref() == Ok("simulator");
     let say = |line: String| {
         if comm.rank() == 0 {

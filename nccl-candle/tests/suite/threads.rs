@@ -1,20 +1,30 @@
-//! Tensors that move between threads, each of which has a stream of its own in candle.
+//! Tensors that move between threads while a collective on them is pending.
 
 use std::time::Duration;
 
 use anyhow::Result;
-use candle_core::{Device, Tensor};
-use nccl_candle::nccl::Comm;
+use candle_core::Tensor;
 use nccl_candle::{Op, TensorComm};
 
 use crate::{all, expect, mine, total};
 
 crate::cases! {
-    another_thread_may_read_and_drop_a_pending_call: Memory,
-    a_device_with_its_own_stream_works: Memory,
+    with_a_stream_for_each_thread: Memory,
+    with_one_stream_a_thread_may_end_first: Memory,
 }
 
-fn another_thread_may_read_and_drop_a_pending_call(comm: &TensorComm) -> Result<()> {
+fn with_a_stream_for_each_thread(comm: &TensorComm) -> Result<()> {
+    read_and_drop_elsewhere(comm, TensorComm::wait)
+}
+
+fn with_one_stream_a_thread_may_end_first(_: &TensorComm) -> Result<()> {
+    read_and_drop_elsewhere(&TensorComm::from_env()?, |_| Ok(()))
+}
+
+fn read_and_drop_elsewhere(
+    comm: &TensorComm,
+    before_ending: fn(&TensorComm) -> candle_core::Result<()>,
+) -> Result<()> {
     const LEN: usize = 1 << 16;
     let input = mine(comm, LEN)?;
     // The first call connects the ranks, which would make them wait for each other.
@@ -30,16 +40,10 @@ fn another_thread_may_read_and_drop_a_pending_call(comm: &TensorComm) -> Result<
         input.copy()?;
         drop(input);
         let reuse = Tensor::zeros(LEN, sum.dtype(), sum.device())?;
-        Ok((sum.copy()?, reuse))
+        let sum = sum.copy()?;
+        before_ending(comm)?;
+        Ok((sum, reuse))
     };
-    let (sum, _reuse) = std::thread::spawn(reader).join().unwrap()?;
+    let (sum, _reuse) = std::thread::scope(|scope| scope.spawn(reader).join().unwrap())?;
     expect(comm, &sum, &total(&all(comm, LEN))?)
-}
-
-fn a_device_with_its_own_stream_works(comm: &TensorComm) -> Result<()> {
-    let device = Device::new_cuda_with_stream(comm.nccl().device())?;
-    let other = Comm::from_env_with(&nccl_candle::config(&device)?)?;
-    let other = TensorComm::new(other, &device)?;
-    let sum = other.all_reduce(&mine(&other, 9)?, Op::Sum)?;
-    expect(&other, &sum, &total(&all(comm, 9))?)
 }
