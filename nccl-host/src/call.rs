@@ -79,6 +79,8 @@ pub enum Place {
     Plain,
     /// Memory registered with the comm.
     Registered,
+    /// The input of a call in place, on registered memory.
+    Output,
     /// Part of a symmetric window.
     Window {
         /// The window's number, the same on all ranks.
@@ -151,6 +153,7 @@ impl Place {
         match self {
             Self::Plain => [0, 0],
             Self::Registered => [1, 0],
+            Self::Output => [1, 1],
             Self::Window { id, offset } => [2 + u64::from(id), offset],
         }
     }
@@ -224,6 +227,7 @@ impl Call {
             match place {
                 Place::Plain => {}
                 Place::Registered => parts.push(format!("registered {side}")),
+                Place::Output => parts.push("in place".to_owned()),
                 Place::Window { id, offset } => {
                     parts.push(format!("{side} in window {id} at offset {offset}"));
                 }

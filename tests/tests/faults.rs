@@ -201,6 +201,8 @@ fn a_disagreement_shows_both_calls() {
         ("grouping", ["all_reduce", "group(2 collectives)"]),
         ("captured", ["sum", "max"]),
         ("replay", ["graph 0", "graph 1"]),
+        ("capture-end", ["barrier", "capture(graph 0)"]),
+        ("in-place", ["registered input", "in place"]),
     ];
     for (what, [one, other]) in cases {
         let (job, _traces) = run(&mut faults(3, &format!("disagree {what}")));

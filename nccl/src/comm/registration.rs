@@ -1,7 +1,8 @@
 //! Buffers that are registered with a comm.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use nccl_host::Place;
@@ -10,24 +11,16 @@ use parking_lot::Mutex;
 
 use super::handle::Clique;
 use super::{Comm, Core, Handle};
-use crate::guard::Twin;
 use crate::library::call;
 use crate::memory::Tie;
 use crate::{Result, cuda};
 
-/// A comm's registrations, by their addresses.
+/// NCCL's handles of a comm's registrations.
 ///
 /// NCCL undoes those that are left only after it has freed the proxy that it needs for that, and
 /// crashes. So none may be left when a comm is destroyed or aborted.
 #[derive(Default)]
-pub(super) struct Registrations(Mutex<BTreeMap<u64, Entry>>);
-
-struct Entry {
-    bytes: u64,
-    twin: u64,
-    /// NCCL's handle. Null where NCCL chose not to register, which it takes back all the same.
-    token: usize,
-}
+pub(super) struct Registrations(Mutex<BTreeSet<usize>>);
 
 impl Registrations {
     pub fn is_empty(&self) -> bool {
@@ -38,7 +31,7 @@ impl Registrations {
     ///
     /// `comm` is theirs, not freed and used by no other thread, and has no kernel left to run.
     pub unsafe fn undo_all(&self, nccl: &Library, comm: ncclComm_t) {
-        for Entry { token, .. } in std::mem::take(&mut *self.0.lock()).into_values() {
+        for token in std::mem::take(&mut *self.0.lock()) {
             // SAFETY: the caller's promise. NCCL forgets the registration even if a peer is gone.
             let _ = unsafe { call!(nccl, ncclCommDeregister(comm, token as *mut c_void)) };
         }
@@ -47,27 +40,24 @@ impl Registrations {
 
 struct Registration {
     comm: Comm,
-    address: u64,
-    /// An empty buffer has none, and NCCL is not told of it.
-    twin: Option<Twin>,
+    /// NCCL's handle. Null where NCCL chose not to register, which it takes back all the same.
+    token: usize,
 }
 
 impl Comm {
-    /// Registers an allocation that stays until the tie has let go, unless it can have no twin.
-    pub(crate) fn register_memory(
-        &self,
-        address: u64,
-        bytes: usize,
-    ) -> Result<Option<Box<dyn Tie>>> {
+    /// Gives `memory`, in the allocation at `base`, a second address: see [`guard`](crate::guard).
+    pub(crate) fn twin(&self, base: u64, memory: Range<u64>) -> Result<Option<Box<dyn Tie>>> {
+        let twins = self.core.enter()?.guard.twins.clone();
+        twins.add(self.context(), base, memory)
+    }
+
+    /// Registers memory that stays allocated until the tie has let go.
+    pub(crate) fn register_memory(&self, address: u64, bytes: usize) -> Result<Box<dyn Tie>> {
         let nccl = self.core.handle.nccl;
-        let mut twin = None;
+        let mut token = std::ptr::null_mut();
         if bytes > 0 {
             cuda::bind(self.context())?;
             let inside = self.core.enter()?;
-            let Some(made) = Twin::of(self.context(), address)? else {
-                return Ok(None);
-            };
-            let mut token = std::ptr::null_mut();
             // SAFETY: the comm is live and locked, and NCCL writes the handle before it returns.
             let registered = unsafe {
                 call!(
@@ -75,30 +65,19 @@ impl Comm {
                     ncclCommRegister(inside.raw(), address as _, bytes, &mut token)
                 )
             };
-            let entry = Entry {
-                bytes: bytes as u64,
-                twin: made.address(),
-                token: token as usize,
-            };
             self.core
                 .handle
                 .registrations
                 .0
                 .lock()
-                .insert(address, entry);
+                .insert(token as usize);
             drop(inside);
-            if let Err(refusal) = registered {
-                // SAFETY: the context is bound, and no work has been given the twin.
-                unsafe { made.unmap() };
-                return Err(self.core.refused(refusal));
-            }
-            twin = Some(made);
+            registered.map_err(|refusal| self.core.refused(refusal))?;
         }
-        Ok(Some(Box::new(Registration {
+        Ok(Box::new(Registration {
             comm: self.share(),
-            address,
-            twin,
-        })))
+            token: token as usize,
+        }))
     }
 }
 
@@ -108,7 +87,7 @@ impl Tie for Registration {
     }
 
     fn retire(self: Box<Self>, _idle: bool) -> Box<dyn FnMut() -> bool + Send> {
-        let (handle, address, mut twin) = (self.comm.core.handle.clone(), self.address, self.twin);
+        let (handle, token) = (self.comm.core.handle.clone(), self.token);
         let channel = Arc::downgrade(&self.comm.core.channel);
         Box::new(move || {
             // After a failure a peer in this process may still be writing, whatever our kernel did.
@@ -117,19 +96,18 @@ impl Tie for Registration {
                 .is_some_and(|channel| channel.failure().is_none());
             match healthy.then(|| handle.try_enter_live()).flatten() {
                 Some(inside) => {
-                    let entry = handle.registrations.0.lock().remove(&address);
-                    let token = entry.map_or(0, |entry| entry.token) as *mut c_void;
+                    handle.registrations.0.lock().remove(&token);
                     // SAFETY: the comm is live and locked, and the work on the memory has finished.
-                    let _ = unsafe { call!(handle.nccl, ncclCommDeregister(inside.raw(), token)) };
+                    let _ = unsafe {
+                        call!(
+                            handle.nccl,
+                            ncclCommDeregister(inside.raw(), token as *mut c_void)
+                        )
+                    };
+                    true
                 }
-                None if handle.clique.strong_count() == 0 => {}
-                None => return false,
+                None => handle.clique.strong_count() == 0,
             }
-            if let Some(twin) = twin.take() {
-                // SAFETY: ties are polled in the memory's context, once its work has finished.
-                unsafe { twin.unmap() };
-            }
-            true
         })
     }
 }
@@ -138,14 +116,6 @@ impl Tie for Registration {
 struct UntilFreed(Weak<Clique>);
 
 impl Handle {
-    /// The twin of an address in registered memory. Any other comes back as it is.
-    pub(crate) fn unregistered(&self, address: u64) -> u64 {
-        match self.registrations.0.lock().range(..=address).next_back() {
-            Some((start, entry)) if address - start < entry.bytes => entry.twin + (address - start),
-            _ => address,
-        }
-    }
-
     pub(crate) fn tie_until_freed(&self) -> Box<dyn Tie> {
         Box::new(UntilFreed(self.clique.clone()))
     }

@@ -16,6 +16,11 @@ pub(super) fn obtain(
 ) -> Result<()> {
     for (core, inside) in entered.iter_mut().filter(|(core, _)| core.size > 1) {
         let is_own = |operation: &&Operation<'_>| std::ptr::eq(operation.usage.core, *core);
+        for operation in operations.iter_mut() {
+            if is_own(&&*operation) && !operation.can_be_direct() {
+                hide_registrations(operation, inside);
+            }
+        }
         if inside.is_capturing {
             // Nothing runs until the capture has been compared.
             for operation in operations.iter().filter(is_own) {
@@ -26,7 +31,7 @@ pub(super) fn obtain(
             clear_transfers(operations, core, inside)?;
         }
         let own = operations.iter().filter(is_own);
-        own.filter(|operation| operation.is_exposed())
+        own.filter(|operation| operation.can_be_direct())
             .try_for_each(shield)?;
     }
     Ok(())
@@ -51,7 +56,7 @@ fn clear_collectives(
         let own = operations
             .iter_mut()
             .filter(|each| each.is_collective_of(core));
-        own.for_each(hide_registrations);
+        own.for_each(|operation| hide_registrations(operation, inside));
     }
     Ok(())
 }
@@ -64,22 +69,20 @@ fn clear_transfers(
     let now = inside.recorder.mark();
     for operation in operations {
         let is_own = std::ptr::eq(operation.usage.core, core) && operation.is_transfer();
-        if is_own && operation.is_exposed() && operation.peer != core.rank {
-            let clearance = inside
-                .guard
-                .transfer(&operation.call(), operation.exposure(), &now);
+        if is_own && operation.can_be_direct() && operation.peer != core.rank {
+            let clearance = inside.guard.transfer(&operation.call(), &now);
             if !clearance.obtain(operation.usage.call, core)? {
-                hide_registrations(operation);
+                hide_registrations(operation, inside);
             }
         }
     }
     Ok(())
 }
 
-fn hide_registrations(operation: &mut Operation<'_>) {
-    let handle = &operation.usage.core.handle;
-    operation.send.address = handle.unregistered(operation.send.address);
-    operation.recv.address = handle.unregistered(operation.recv.address);
+fn hide_registrations(operation: &mut Operation<'_>, inside: &Inside<'_>) {
+    for operand in [&mut operation.send, &mut operation.recv] {
+        operand.address = inside.guard.twins.of(operand.address);
+    }
 }
 
 /// Keeps a faulty symmetric kernel from starting early, by queueing something that cannot.

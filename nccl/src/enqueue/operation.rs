@@ -127,6 +127,16 @@ impl<'a> Operation<'a> {
         )
     }
 
+    /// Whether NCCL may be shown its registrations. Each end of a connection decides by its own
+    /// buffer whether to use one, and the other end of a window's transfer may be plain.
+    pub fn can_be_direct(&self) -> bool {
+        let places = [self.send.place, self.recv.place];
+        match self.is_transfer() {
+            true => places.contains(&Place::Registered),
+            false => !places.contains(&Place::Plain),
+        }
+    }
+
     /// A peer reaches as far from this rank's address as its own call says. Between small calls on
     /// our windows that is harmless: it stays within memory that peers may write at any time.
     pub fn exposure(&self) -> Exposure {
@@ -134,6 +144,9 @@ impl<'a> Operation<'a> {
             operand.bytes == 0
                 || (operand.bytes <= WINDOW_SLACK as u64 && operand.slack >= WINDOW_SLACK)
         };
+        if !self.can_be_direct() {
+            return Exposure::default();
+        }
         let operands = [self.send, self.recv];
         let places = operands.map(|operand| operand.place);
         Exposure {
@@ -141,7 +154,7 @@ impl<'a> Operation<'a> {
             has_windows: places
                 .iter()
                 .any(|place| matches!(place, Place::Window { .. })),
-            could_overrun: self.is_exposed() && !operands.iter().all(is_forgiving),
+            could_overrun: !operands.iter().all(is_forgiving),
             is_lopsided: self.kind.has_root() || self.is_composite(),
             has_sends: self.is_made_of_sends(),
         }
@@ -150,8 +163,17 @@ impl<'a> Operation<'a> {
     /// What ranks compare of it.
     #[inline(always)]
     pub fn call(&self) -> Call {
+        // NCCL uses a registration for only one form of all-reduce, so ranks must agree on the form.
+        let is_in_place = self.send.place == Place::Registered
+            && self.kind == CallKind::AllReduce
+            && self.send.bytes == 0
+            && self.recv.bytes > 0;
         let memory = Memory {
-            send: self.send.place,
+            send: if is_in_place {
+                Place::Output
+            } else {
+                self.send.place
+            },
             recv: self.recv.place,
         };
         Call {
@@ -176,6 +198,7 @@ impl<'a> Operation<'a> {
                 for peer in (0..self.counts.len()).filter(|&peer| peer != rank) {
                     let call = Call {
                         peer: peer as u32,
+                        memory: Memory::default(),
                         ..call
                     };
                     recorder.record(&Call {

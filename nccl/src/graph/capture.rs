@@ -98,6 +98,7 @@ impl Capture {
         Recording {
             members,
             buffers,
+            site,
             own_stream,
         }
         .open();
@@ -140,7 +141,15 @@ fn close() -> Option<Recording> {
     Kept::merge(&mut recording.buffers);
     for member in &recording.members {
         let handle = &member.comm.core.handle;
-        handle.enter().is_capturing = false;
+        let mut inside = handle.enter();
+        inside.is_capturing = false;
+        // Or a peer's later call would pass for the match of one that this rank has only captured.
+        inside.recorder.record(&Call::bare(
+            CallKind::Capture,
+            member.number,
+            recording.site,
+        ));
+        drop(inside);
         if quirks::registers_in_graphs() {
             // Only the comm's end is sure to undo NCCL's own registrations.
             recording

@@ -1,6 +1,7 @@
 //! What the calls of this thread's open capture have used.
 
 use std::cell::RefCell;
+use std::panic::Location;
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
@@ -21,6 +22,7 @@ pub(super) struct Recording {
     /// In their `lock_order`.
     pub members: Vec<Member>,
     pub buffers: Vec<Kept>,
+    pub site: &'static Location<'static>,
     /// The stream of a safe capture. Without one the program vouches for any stream and memory.
     pub own_stream: Option<Arc<CudaStream>>,
 }

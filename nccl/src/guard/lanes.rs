@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use nccl_host::{Call, CallKind, Mark};
 
+use super::Twins;
 use super::forecast::Forecast;
 use crate::Result;
 use crate::comm::Core;
@@ -100,6 +101,7 @@ impl Lane {
 /// One comm's lanes. Each method takes `now`, the mark of the launch's own calls.
 #[derive(Default)]
 pub(crate) struct Guard {
+    pub twins: Twins,
     collectives: Option<Lane>,
     /// By peer, and whether they are sends.
     transfers: BTreeMap<(u32, bool), Lane>,
@@ -127,7 +129,10 @@ impl Guard {
     pub fn in_place(&mut self, digest: u64, exposure: Exposure, now: &Mark) -> Clearance {
         if exposure.has_sends {
             let may_race = self.transfers_may_race || self.collectives_may_race;
-            return unforeseen(exposure, may_race, now);
+            return match exposure.could_overrun || may_race {
+                true => Clearance::After(now.clone()),
+                false => Clearance::Free,
+            };
         }
         let lane = self.collectives.get_or_insert_default();
         let lane = lane.observe(digest, now);
@@ -141,23 +146,13 @@ impl Guard {
         }
     }
 
-    /// For a send or a receive. Its two ends agree on being registered, but not on being in a window.
-    pub fn transfer(&mut self, call: &Call, exposure: Exposure, now: &Mark) -> Clearance {
-        if exposure.has_windows {
-            return unforeseen(exposure, self.transfers_may_race, now);
-        }
+    /// For a send or a receive of a registered buffer.
+    pub fn transfer(&mut self, call: &Call, now: &Mark) -> Clearance {
         self.transfers_may_race = true;
         let lane = self
             .transfers
             .entry((call.peer, call.kind == CallKind::Send));
         let lane = lane.or_default().observe(call.fingerprint(0), now);
         lane.without_waiting()
-    }
-}
-
-fn unforeseen(exposure: Exposure, may_race: bool, now: &Mark) -> Clearance {
-    match exposure.could_overrun || may_race {
-        true => Clearance::After(now.clone()),
-        false => Clearance::Free,
     }
 }

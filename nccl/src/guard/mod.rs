@@ -10,6 +10,9 @@
 //!   Registered buffers go by their `twin` addresses meanwhile, which NCCL takes for plain memory.
 //!   Other calls wait.
 //!
+//! NCCL also needs both ends of a connection to be registered, or neither. Calls that cannot promise
+//! that always go by their twins.
+//!
 //! Any two kernels that write into each other's memory are thus both foreseen, or both compared.
 
 mod forecast;
@@ -17,4 +20,4 @@ mod lanes;
 mod twin;
 
 pub(crate) use lanes::{Exposure, Guard};
-pub(crate) use twin::Twin;
+use twin::Twins;

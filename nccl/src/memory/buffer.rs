@@ -68,11 +68,17 @@ impl<T: Element> Buffer<T> {
             .ties
             .iter()
             .any(|tie| tie.place(&comm.core, allocation.address).is_some());
-        if !registered
-            && let Some(tie) = comm.register_memory(allocation.address, allocation.bytes)?
-        {
-            self.tie(tie);
+        if registered {
+            return Ok(());
         }
+        let (address, bytes) = (allocation.address, allocation.bytes);
+        if bytes > 0 {
+            let Some(twin) = comm.twin(address, address..address + bytes as u64)? else {
+                return Ok(());
+            };
+            self.tie(twin);
+        }
+        self.tie(comm.register_memory(address, bytes)?);
         Ok(())
     }
 }

@@ -258,6 +258,12 @@ impl Step<'_> {
             window.address(),
             window.len() * size_of::<T>(),
         );
+        // Without virtual memory there is none, and NCCL makes no window either.
+        if let Some(twin) =
+            self.agree(self.comm.twin(allocation, address..address + bytes as u64))?
+        {
+            window.tie(twin);
+        }
         let flags = if core.uses_symmetric_kernels() {
             nccl_sys::NCCL_WIN_COLL_SYMMETRIC
         } else {

@@ -36,7 +36,7 @@
 //! | Groups | Thread-local, deferred to the outermost end, with late writes. An error discards the group. A comm's calls form one kernel that joins their streams and follows the comm's last kernel. The end makes the primary context current. |
 //! | Blocking on the host | Init, split, shrink, windows, devcomms, the first collective, and the first transfer each way with a peer. A kernel ends only when all its peers have taken part. |
 //! | Results | Every type and op, folded in rank order and rounded at each step. With one rank, scaled sums miss the same tail as in 2.28.7, and are refused for FP8. |
-//! | Disagreement | Another collective, root or registration hangs; another size, type or op gives junk. |
+//! | Disagreement | Another collective, root or registration hangs; another size, type or op, or a transfer with only one end registered, gives junk. |
 //! | Lost peers | Work that waits for a dead process or a freed comm raises the async `RemoteError` and stays stuck. Most later calls return that error, shrink included; destroy then frees nothing and leaves a group open. |
 //! | Abort, revoke | The flag rises at the call, and the rest waits for the group's end. Blocked calls return `InternalError`; kernels end normally with junk as output. Only the last of a process's ranks drains. |
 //! | Graphs | One stream's NCCL calls, launches, fills and device copies. Finalize, destroy and abort wait until a comm's graphs are destroyed. |

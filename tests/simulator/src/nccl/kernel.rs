@@ -23,6 +23,8 @@ pub struct Kernel {
 pub struct Collective {
     pub call: Call,
     pub registered: bool,
+    /// Its memory is registered or in a window. NCCL needs that of all ranks or none.
+    pub direct: bool,
     pub sequence: u64,
 }
 
@@ -38,6 +40,8 @@ pub struct Transfer {
     pub peer: usize,
     pub span: Span,
     pub registered: bool,
+    /// Its memory is registered or in a window. NCCL needs that of all ranks or none.
+    pub direct: bool,
     pub sequence: u64,
 }
 
@@ -105,14 +109,18 @@ impl Transfer {
             comm.mailbox.send(
                 peer,
                 data,
-                append(values.clone(), &[self.registered.into()]),
+                append(
+                    values.clone(),
+                    &[self.registered.into(), self.direct.into()],
+                ),
             );
             comm.mailbox.receive(peer, taken).await?;
             require_unchanged(span, &values);
             return Ok(());
         }
         let mut values = comm.mailbox.receive(peer, data).await?;
-        let registered = detach(&mut values) == [1] && self.registered;
+        let [theirs, direct] = detach(&mut values);
+        let registered = theirs == 1 && self.registered;
         require!(
             values.len() == span.len || !registered,
             "ranks disagree on a registered buffer: rank {} sends {} bytes and rank {} receives {}",
@@ -121,6 +129,9 @@ impl Transfer {
             comm.roster().rank,
             span.len
         );
+        if direct != u64::from(self.direct) && self.peer != comm.roster().rank {
+            values.clear();
+        }
         write_or_junk(span, &values);
         comm.mailbox.send(peer, taken, Vec::new()).flushed().await;
         Ok(())
@@ -157,6 +168,7 @@ impl Collective {
                 element as u64,
                 op,
                 self.registered.into(),
+                self.direct.into(),
             ],
         );
         let lane = Topic::Collective.lane(self.sequence);
@@ -177,7 +189,7 @@ impl Collective {
         let Call {
             kind, piece, root, ..
         } = self.call;
-        let calls: Vec<[u64; 6]> = inputs.iter_mut().map(detach).collect();
+        let calls: Vec<[u64; 7]> = inputs.iter_mut().map(detach).collect();
         let differs = |fields: usize| {
             calls
                 .iter()
@@ -200,7 +212,7 @@ impl Collective {
         }
         let ranks = inputs.len();
         match kind {
-            _ if differs(2).is_some() || registered.len() % ranks != 0 => None,
+            _ if differs(2).is_some() || calls.iter().any(|call| call[6] != calls[0][6]) => None,
             _ if differs(5).is_some() => Some(vec![Vec::new(); ranks]),
             Kind::Broadcast => Some(vec![inputs.swap_remove(root); ranks]),
             Kind::AllGather => Some(vec![inputs.concat(); ranks]),

@@ -59,6 +59,9 @@ impl Launch {
         let registered = registrations
             .iter()
             .any(|registration| !registration.is_window);
+        let is_covered = |span: Span| registrations.iter().any(|each| each.span.overlaps(span));
+        let [direct_input, direct_output] = [input, output].map(is_covered);
+        let direct = (direct_input || input.len == 0) && (direct_output || output.len == 0);
         self.kernel.registrations.extend(registrations);
         self.kernel.buffers.push((input, output));
         let (rank, everyone) = (self.comm.roster().rank, 0..self.comm.roster().size);
@@ -77,13 +80,14 @@ impl Launch {
                 return self.kernel.collectives.push(Collective {
                     call,
                     registered,
+                    direct,
                     sequence: 0,
                 });
             }
         };
-        for (direction, peers, buffer) in [
-            (Direction::Send, receivers, input),
-            (Direction::Receive, senders, output),
+        for (direction, peers, buffer, direct) in [
+            (Direction::Send, receivers, input, direct_input),
+            (Direction::Receive, senders, output, direct_output),
         ] {
             for (index, peer) in peers.enumerate() {
                 if self
@@ -101,6 +105,7 @@ impl Launch {
                     peer,
                     span: buffer.piece(index, piece),
                     registered,
+                    direct,
                     sequence: 0,
                 });
             }

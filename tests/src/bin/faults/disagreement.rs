@@ -23,6 +23,8 @@ pub enum What {
     Grouping,
     Captured,
     Replay,
+    CaptureEnd,
+    InPlace,
 }
 
 pub fn run(what: What) -> Result<()> {
@@ -30,7 +32,9 @@ pub fn run(what: What) -> Result<()> {
     let (rank, last) = (comm.rank(), comm.size() - 1);
     let odd = usize::from(rank == last);
     let (mut plain, mut registered) = (comm.alloc::<u32>(2048)?, comm.alloc::<u32>(1024 << odd)?);
+    let mut other = comm.alloc::<u32>(1024)?;
     registered.register(&comm)?;
+    other.register(&comm)?;
     let mut windows = [comm.window::<u32>(2048)?, comm.window::<u32>(2048)?];
     checked_sum(&comm, &mut plain)?;
     // A slow rank may hear of the disagreement here already, and again from its next call.
@@ -76,6 +80,15 @@ pub fn run(what: What) -> Result<()> {
             let barrier = || comm.capture((), |on, ()| on.stream_barrier());
             [barrier()?, barrier()?][odd].replay()
         }
+        (What::CaptureEnd, true) => {
+            comm.capture((), |_, ()| Ok(()))?;
+            comm.stream_barrier()
+        }
+        (What::CaptureEnd, false) => comm.capture((), |on, ()| on.stream_barrier()).map(drop),
+        (What::InPlace, true) => {
+            comm.all_reduce_in_place(&mut registered.slice_mut(..1024)?, Op::Sum)
+        }
+        (What::InPlace, false) => comm.all_reduce(&registered, &mut other, Op::Sum),
         (_, false) => comm.all_reduce_in_place(&mut plain, Op::Sum),
     };
     Report::print(

@@ -28,29 +28,40 @@ pub fn run(call: Call) -> Result<()> {
     let both = Barrier::new(2);
     on_threads(2, &Config::new(), |comm| {
         if let Call::Window = call {
-            return disagree(comm, call, comm.window(2 * LARGE)?, &both);
+            return disagree(comm, call, comm.window(3 * LARGE)?, &both);
         }
-        let mut values = comm.alloc(2 * LARGE)?;
-        values.register(comm)?;
-        disagree(comm, call, values, &both)
+        let mut memory = comm.alloc(3 * LARGE)?;
+        memory.register(comm)?;
+        disagree(comm, call, memory, &both)
     })
 }
 
-fn disagree<K>(comm: &Comm, call: Call, mut values: Buffer<u32, K>, both: &Barrier) -> Result<()> {
+fn disagree<K>(comm: &Comm, call: Call, memory: Buffer<u32, K>, both: &Barrier) -> Result<()> {
+    // NCCL writes straight into the output of an all-reduce only if that is not in place.
+    let mut parts = memory
+        .split(&[LARGE, 2 * LARGE])
+        .map_err(nccl::Error::from)?;
+    let (mut values, mut input) = (parts.remove(1), parts.remove(0));
     // The small calls are on the second half, which nothing else of rank 1's uses.
     let ranges = [0..LARGE, LARGE..LARGE + SMALL];
     let mut graphs = Vec::new();
     for range in ranges.iter().filter(|_| matches!(call, Call::Replay)) {
-        let mut part = values.slice_mut(range.clone())?;
-        graphs.push(comm.capture((), |on, ()| on.all_reduce_in_place(&mut part, Op::Max))?);
+        let (input, mut part) = (
+            input.slice(..range.len())?,
+            values.slice_mut(range.clone())?,
+        );
+        graphs.push(comm.capture((), |on, ()| on.all_reduce(&input, &mut part, Op::Max))?);
     }
     let (stream, own) = (comm.stream(), UNTOUCHED + 1 - comm.rank() as u32);
     stream.memcpy_htod(&vec![own; 2 * LARGE], &mut values)?;
+    stream.memcpy_htod(&vec![own; LARGE], &mut input)?;
     both.wait();
     let mut make = |which: usize| -> Result<()> {
         let mut part = values.slice_mut(ranges[which].clone())?;
         Ok(match call {
-            Call::AllReduce | Call::Window => comm.all_reduce_in_place(&mut part, Op::Max),
+            Call::AllReduce | Call::Window => {
+                comm.all_reduce(&input.slice(..part.len())?, &mut part, Op::Max)
+            }
             Call::Transfer if comm.rank() == 0 => comm.send(&part, 1),
             Call::Transfer => comm.recv(&mut part, 0),
             Call::Replay => graphs[which].replay(),

@@ -1,7 +1,7 @@
 //! Calls on memory that peers write into: they do not wait for the peers, and stay right.
 
 use anyhow::Result;
-use nccl::{Buffer, Comm, Op};
+use nccl::{Buffer, Comm, OnStream, Op};
 
 use crate::{neighbours, rank_sum, twin};
 
@@ -9,6 +9,7 @@ crate::cases![
     registered_calls_wait_for_no_peer,
     a_loop_is_right_before_and_after_it_is_foreseen,
     a_repeated_large_call_on_a_window_waits_for_no_peer,
+    calls_with_only_one_exposed_side_are_right,
 ];
 
 /// Large enough for NCCL to use a registration.
@@ -90,4 +91,50 @@ fn a_repeated_large_call_on_a_window_waits_for_no_peer(aside: &Comm) -> Result<(
     call()?;
     comm.wait()?;
     ahead_of_the_others(&comm, aside, call)
+}
+
+/// NCCL would take the direct path at only one end of a connection.
+fn calls_with_only_one_exposed_side_are_right(comm: &Comm) -> Result<()> {
+    let mut registered = comm.alloc(LEN * comm.size())?;
+    registered.register(comm)?;
+    receives_from_plain_memory(comm, registered, false)?;
+    receives_from_plain_memory(comm, comm.window(LEN * comm.size())?, true)
+}
+
+fn receives_from_plain_memory<K>(
+    comm: &Comm,
+    mut exposed: Buffer<u32, K>,
+    is_window: bool,
+) -> Result<()> {
+    let plain = comm.upload(&vec![comm.rank() as u32 + 1; exposed.len()])?;
+    let (counts, (next, previous)) = (vec![LEN; comm.size()], neighbours(comm));
+    let call = |which, on: OnStream<'_>, exposed: &mut Buffer<u32, K>| match which {
+        0 => on.all_to_all(&plain, exposed),
+        1 => on.all_to_all_uneven(&plain, &counts, exposed, &counts),
+        2 => on.all_gather_uneven(&plain.slice(..LEN)?, exposed, &counts),
+        _ => nccl::group(|g| {
+            g.on(on).send(&plain, next)?;
+            g.on(on).recv(exposed, previous)
+        }),
+    };
+    for which in 0..3 + usize::from(is_window) {
+        for is_captured in [false, true] {
+            comm.stream().memset_zeros(&mut exposed)?;
+            comm.exchange(&[])?;
+            let record = |on: OnStream<'_>, _: &mut ()| call(which, on, &mut exposed);
+            let mut graph = is_captured.then(|| comm.capture((), record)).transpose()?;
+            match &mut graph {
+                Some(graph) => graph.replay()?,
+                None => call(which, comm.into(), &mut exposed)?,
+            }
+            let sender = |index| if which == 3 { previous } else { index / LEN };
+            let mut values = comm.download(&exposed)?.into_iter().enumerate();
+            assert!(
+                values.all(|(index, value)| value == sender(index) as u32 + 1),
+                "call {which}"
+            );
+            comm.exchange(&[])?;
+        }
+    }
+    Ok(())
 }
