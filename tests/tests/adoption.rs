@@ -106,7 +106,7 @@ fn a_comm_grows_or_names_the_version_needed() {
         (2, "grow 1", "grew"),
         (4, "grow 2", "grew"),
         (4, "grow 3", "grew"),
-        (3, "grow 2 --fumble 10", "went on"),
+        (3, "grow 2 --fumble 0", "went on"),
     ] {
         let job = scenario(ranks, &["--keep-going"], words);
         let expected = match can_grow {

@@ -138,5 +138,7 @@ fn grow_into(comm: &Comm, parent: Option<&Comm>) -> Result<()> {
         let id = if rank == 0 { id } else { ptr::null() };
         let ended = Refusal("ncclCommGrow", ncclResult_t::ncclInvalidUsage);
         (parent.set_up(|inside| grow(inside.raw(), id, -1))).unwrap_or(Err(ended))
-    })
+    })?;
+    // Or some ranks would go on with the grown comm, and the rest with the old one.
+    core.collecting(gather(&core.channel, GROW, &())).map(drop)
 }

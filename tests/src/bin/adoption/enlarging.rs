@@ -112,9 +112,17 @@ pub fn grow(old: usize, fumble: Option<u64>) -> Result<()> {
         }
     };
     if fumble.is_some() {
-        assert_refused(grown, "died");
-        if let Some(small) = small {
-            exercise(&small.recover()?.comm)?;
+        if is_last {
+            process::abort();
+        }
+        // If NCCL was quick, the death is the grown comm's to report.
+        let (error, failed) = match grown {
+            Ok(grown) => (exercise(&grown).unwrap_err().to_string(), Some(grown)),
+            Err(error) => (error.to_string(), small),
+        };
+        assert!(error.contains("died"), "{error}");
+        if let Some(failed) = failed {
+            exercise(&failed.recover()?.comm)?;
         }
         Report::print(rank, "done", "went on");
         return Ok(());
