@@ -88,7 +88,12 @@ struct Bf16 {
   static INLINE float get(uint32_t word, int i) { return __uint_as_float(i ? word & 0xffff0000 : word << 16); }
   static INLINE uint32_t round(const float* values) { return bit_cast<uint32_t>(__floats2bfloat162_rn(values[0], values[1])); }
   static INLINE uint32_t add(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 800
     return bit_cast<uint32_t>(__hadd2(bit_cast<__nv_bfloat162>(a), bit_cast<__nv_bfloat162>(b)));
+#else
+    float sums[] = {get(a, 0) + get(b, 0), get(a, 1) + get(b, 1)};
+    return round(sums);
+#endif
   }
 };
 

@@ -61,14 +61,30 @@ fn every_call_is_right_on_threads() {
     }
 }
 
+fn kernels_can_meet(ranks: usize) -> bool {
+    if on_simulator() {
+        // Past the test runner's capture.
+        std::io::Write::write_all(
+            &mut std::io::stderr(),
+            b"NOT RUN: nccl-fast's kernels need a GPU\n",
+        )
+        .unwrap();
+    }
+    !on_simulator() && fits_in_one_process(ranks)
+}
+
 #[test]
 fn calls_back_to_back_are_right() {
-    if on_simulator() {
-        use std::io::Write;
-        return writeln!(std::io::stderr(), "NOT RUN: back-to-back calls need a GPU").unwrap();
-    }
-    if fits_in_one_process(3) {
+    if kernels_can_meet(3) {
         let stdout = succeeds(on_threads(3).args(["stress", "--calls", "1000"]));
         assert!(stdout.contains("Buckets, Graph: 1000 calls"), "{stdout}");
+    }
+}
+
+#[test]
+fn kernels_give_up_on_an_absent_rank() {
+    if kernels_can_meet(2) {
+        let stdout = succeeds(on_threads(2).arg("absent").env("NCCL_RS_TIMEOUT", "10"));
+        assert!(stdout.contains("an absent rank: named"), "{stdout}");
     }
 }

@@ -30,6 +30,8 @@ enum Check {
     Choices,
     /// Compare each call with the host's arithmetic, and try bad arguments and a disagreement
     Cases,
+    /// Leave a rank out of a call, and wait for the timeout to end the kernels
+    Absent,
     /// Make calls of each kernel back to back, with random delays, sizes and data, eager and from a graph
     Stress {
         /// How many of each, in each mode
@@ -43,6 +45,7 @@ fn main() -> Result<()> {
     let run = |comm: &Comm| match args.check {
         Check::Choices => Ok(say(comm, Fast::new(comm)?.choices())?),
         Check::Cases => cases::run(comm, args.seed),
+        Check::Absent => refusals::absent_rank(comm),
         Check::Stress { calls } => stress::run(comm, args.seed, calls),
     };
     let Some(threads) = args.threads else {

@@ -1,10 +1,11 @@
-//! Bad arguments, which leave the comm usable, and then a disagreement, which ends it.
+//! Bad arguments, which leave the comm usable, and the failures that end it.
 
 use std::fmt::Debug;
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use nccl::{AsDType, DType, Op};
-use nccl_fast::{Buckets, Fast, Options};
+use nccl::{AsDType, Comm, DType, Op};
+use nccl_fast::{Algorithm, Buckets, Fast, Options};
 
 use crate::{meet, say};
 
@@ -88,15 +89,61 @@ pub fn run(fast: &Fast) -> Result<()> {
         "the tensors must be equal",
     )?;
     meet(comm)?;
-    let launched =
-        fast.all_reduce_in_place(if is_odd_one { &mut five } else { &mut recv }, Op::Sum);
-    let failed = launched.and_then(|()| comm.wait());
-    refused(failed.clone(), "all_reduce(5 x f32, sum")?;
-    refused(failed, "all_reduce(6 x f32, sum")?;
-    // The kernels that waited for each other have ended.
+    let (launched, words) = match (fast.choices().why_nccl(), is_odd_one) {
+        (None, true) => (
+            comm.all_reduce_in_place(&mut recv, Op::Sum),
+            "called fast all_reduce(6 x f32",
+        ),
+        (Some(_), true) => (
+            fast.all_reduce_in_place(&mut five, Op::Sum),
+            "called all_reduce(6 x f32",
+        ),
+        (None, false) => (
+            fast.all_reduce_in_place(&mut recv, Op::Sum),
+            "called all_reduce(6 x f32",
+        ),
+        (Some(_), false) => (
+            fast.all_reduce_in_place(&mut recv, Op::Sum),
+            "called all_reduce(5 x f32",
+        ),
+    };
+    ends_in_failure(comm, launched, words, "a disagreement: named")
+}
+
+/// Rank 1 makes no call, so only their deadline ends the others' kernels.
+pub fn absent_rank(comm: &Comm) -> Result<()> {
+    let fast = Fast::with(comm, Options::new().algorithm(Algorithm::Lines))?;
+    let mut values = comm.alloc::<f32>(1 << 16)?;
+    meet(comm)?;
+    let launched = match comm.rank() {
+        1 => loop {
+            std::thread::sleep(Duration::from_millis(10));
+            if let failed @ Err(_) = comm.check() {
+                break failed;
+            }
+        },
+        // Each of the later calls must end at once.
+        _ => (0..10).try_for_each(|_| fast.all_reduce_in_place(&mut values, Op::Sum)),
+    };
+    ends_in_failure(
+        comm,
+        launched,
+        "for data from rank 1",
+        "an absent rank: named",
+    )
+}
+
+fn ends_in_failure(
+    comm: &Comm,
+    launched: nccl::Result<()>,
+    words: &str,
+    verdict: &str,
+) -> Result<()> {
+    refused(launched.and_then(|()| comm.wait()), words)?;
+    // The kernels that waited have ended.
     comm.stream().synchronize()?;
     if comm.rank() == 0 {
-        println!("a disagreement: named");
+        println!("{verdict}");
     }
     Ok(())
 }
