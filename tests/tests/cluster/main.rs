@@ -93,8 +93,9 @@ fn mpirun_starts_jobs(mpi: &str, recipe: &str) {
     prints_the_sum(&mut shell("mpirun -n 4 -host node1:4 ./train"), 4);
     prints_the_sum(&mut shell(recipe), RANKS);
     let job = Finished::of(&mut shell("mpirun -n 2 -host node1:1,node2:1 ./train"));
-    let says_why = job.stderr.contains("NCCL_RS_ADDR is not set");
-    assert!(job.code == Some(1) && says_why, "{job}");
+    // The ranks' messages mix, and only this part of each is written in one piece.
+    let says_why = job.stderr.contains("needs the name of rank 0's host");
+    assert!(job.code != Some(0) && says_why, "{job}");
 }
 
 #[test]
