@@ -99,40 +99,19 @@ KERNEL(LinesThreads) fast_lines_sum(const __grid_constant__ Job job) { job.sum<L
 KERNEL(BulkThreads) fast_bulk_copy(const __grid_constant__ Job job) { job.copy<Bulk>(); }
 KERNEL(BulkThreads) fast_bulk_sum(const __grid_constant__ Job job) { job.sum<Bulk>(); }
 
-// The blocks take the tiles of a whole list in turn.
-struct Turns {
-  List const& list;
-  int tile_bytes;
-  uint32_t tensor = 0;
-  uint64_t offset = 0;
-
-  // The tile after `skipped` others; empty at the end of the list.
-  INLINE Range next(uint32_t skipped) {
-    for (; tensor < list.count; tensor++, offset = 0) {
-      auto [at, bytes] = list.tensors[tensor];
-      for (; offset < bytes; offset += tile_bytes) {
-        if (skipped-- != 0) continue;
-        Range tile{at + offset, int(min(bytes - offset, uint64_t(tile_bytes)))};
-        offset += tile_bytes;
-        return tile;
-      }
-    }
-    return {};
-  }
-};
-
-// All-reduces each tensor in place.
+// All-reduces each tensor in place. The blocks take the tiles of the whole list in turn.
 KERNEL(BulkThreads) fast_list(const __grid_constant__ List list) {
   follow_previous_kernel(list.team);
   Bulk bulk(list.team);
-  Turns turns{list, bulk.capacity(false) * list.team.size};
-  for (Range tile = turns.next(blockIdx.x), next; tile.bytes > 0; tile = next) {
-    next = turns.next(gridDim.x - 1);
-    // The next tile comes from DRAM while this one waits for the peers.
-    for (int line = 128 * thread_index(); line < next.bytes; line += 128 * thread_count()) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(next.at + line));
+  uint64_t tile_bytes = bulk.capacity(false) * list.team.size, turn = blockIdx.x;
+  for (uint32_t index = 0; index < list.count; index++) {
+    auto tensor = list.tensors[index];
+    for (uint64_t offset = 0; offset < tensor.bytes; offset += tile_bytes) {
+      if (turn-- != 0) continue;
+      turn = gridDim.x - 1;
+      Range tile{tensor.at + offset, int(min(tensor.bytes - offset, tile_bytes))};
+      if (!bulk.two_shot(list.arithmetic, tile, tile)) return;
     }
-    if (!bulk.two_shot(list.arithmetic, tile, tile)) return;
   }
 }
 

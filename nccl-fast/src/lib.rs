@@ -53,7 +53,8 @@ const NEW: &str = "Fast::new";
 ///
 /// They are the comm's work like any other: all ranks make the same calls in the same order, and the
 /// comm's waits, deadline and comparison of calls cover them. Calls on one `Fast` run one after
-/// another, whatever their streams. It keeps the comm alive, and its clones are the same `Fast`.
+/// another, whatever their streams. NCCL's kernels on another stream can run beside them, and the GPU
+/// must then have room for both. It keeps the comm alive, and its clones are the same `Fast`.
 #[derive(Clone)]
 pub struct Fast(Arc<Shared>);
 

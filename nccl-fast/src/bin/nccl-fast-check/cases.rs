@@ -177,8 +177,11 @@ impl<T: Element> Cases<'_, T> {
         let side = comm.context().new_stream()?;
         meet(comm)?;
         fast.all_reduce(&send, &mut summed, Op::Sum)?;
+        // Ranks that share a GPU may lack the room to run our kernels and NCCL's at once.
+        side.join(&comm.stream())?;
         fast.on(comm.on(&side))
             .all_gather(&send.slice(..count)?, &mut gathered)?;
+        comm.stream().join(&side)?;
         fast.reduce_scatter(&send, &mut part, Op::Sum)?;
         fast.all_to_all(&send, &mut swapped)?;
         fast.all_reduce_in_place(&mut greatest, Op::Max)?;
