@@ -59,7 +59,7 @@ impl Support {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Capabilities {
-    /// Windows and devcomms, and loads and stores within the LSA team, which may have one member.
+    /// Devcomms, and loads and stores within the LSA team, which may have one member.
     pub lsa: Support,
     /// Loads and stores that reach a whole team at once.
     pub multimem: Support,
@@ -88,9 +88,10 @@ impl<'a> Step<'a> {
         let mine = match Layout::of(self.call, core.handle.nccl) {
             Ok(Layout::V2_28(nccl)) => self.probe(nccl),
             Ok(Layout::V2_32(nccl)) => self.query(&nccl),
-            Err(unknown) => Ok(std::array::from_fn(|_| {
-                Support::Missing(unknown.to_string())
-            })),
+            Err(Error::Unsupported { reason, .. }) => {
+                Ok(std::array::from_fn(|_| Support::Missing(reason.clone())))
+            }
+            Err(error) => Err(error),
         };
         let mine = mine.map(|[lsa, multimem, gin]| match core.handle.shared {
             Some(_) => [lsa, multimem, Support::Missing(SHARED_GIN.to_owned())],

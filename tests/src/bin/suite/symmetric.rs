@@ -276,7 +276,11 @@ fn a_comm_without_windows_says_why(comm: &Comm) -> Result<()> {
     match &capabilities.lsa {
         Support::Available => drop(window?),
         Support::Missing(why) => {
-            assert!(refusal(window).contains(why));
+            // Windows need no layout of the device API's.
+            match why.contains("the device API is supported for") {
+                true => drop(window?),
+                false => assert!(refusal(window).contains(why)),
+            }
             assert!(refusal(comm.dev_comm(Requirements::new())).contains(why));
             println!("{capabilities:?}");
         }
