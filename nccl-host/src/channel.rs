@@ -3,6 +3,7 @@
 mod admission;
 mod opening;
 mod scouts;
+mod vote;
 
 use std::{
     collections::{HashMap, HashSet},

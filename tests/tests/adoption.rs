@@ -76,6 +76,15 @@ fn a_newcomer_that_dies_half_way_is_restarted_again() {
 }
 
 #[test]
+fn a_member_that_dies_during_the_vote_is_survived_and_returns_too() {
+    for (voter, restarts) in [(0, ["1", "1", "0", "0"]), (3, ["0", "1", "0", "1"])] {
+        let words = format!("rejoin 1 --voter {voter}");
+        let job = scenario(4, &["--restarts", "2"], &words);
+        assert_eq!(details(&job, "whole"), restarts, "{job}");
+    }
+}
+
+#[test]
 fn a_job_that_admits_nobody_does_not_wait_for_its_restarted_rank() {
     let job = run(&mut nccl_run(
         3,
@@ -107,6 +116,7 @@ fn a_comm_grows_or_names_the_version_needed() {
         (4, "grow 2", "grew"),
         (4, "grow 3", "grew"),
         (3, "grow 2 --fumble 0", "went on"),
+        (4, "grow 3 --voter 0", "went on"),
     ] {
         let job = scenario(ranks, &["--keep-going"], words);
         let expected = match can_grow {

@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 use super::{
     Channel,
     scouts::{Found, Scouts, open_line},
+    vote::Vote,
 };
 use crate::{
     Cause, Error, Options, Placement,
-    digest::mix,
-    engine::{Kin, Roster},
+    engine::Roster,
     net::{Identity, Secret},
     rendezvous::{Admission, Deadline, Directory, Host, Occasion, Sign},
 };
@@ -68,44 +68,31 @@ impl Channel {
         let port = listener.as_ref().map_or(0, |(_, address)| address.port());
         let ticket = self.issue_ticket(seats.concat(), port)?;
         let larger = listener.and_then(|(listener, _)| ticket.redeem(origin, listener, o));
-        let started = larger.clone().map_err(|error| error.to_string());
+        let started = larger.map_err(|error| error.to_string());
         let started = started.and_then(|larger| {
             for Found { line, .. } in &found {
                 let given = line.gather("ticket", &Some(ticket.clone()));
                 given.map_err(|error| larger.spoil(error))?;
             }
             let value = start(larger.clone()).map_err(|error| larger.spoil(error))?;
-            larger.confirm_start().map_err(|error| error.to_string())?;
-            Ok(value)
+            Ok((larger, value))
         });
 
-        // If the vote breaks off, the members may part. Then no newcomer stays, and each side
-        // counts the other as alive, so at most one has a majority to recover with.
-        let votes = self.gather("admit", &started.is_ok());
-        let is_unanimous = votes.as_ref().map(|votes| !votes.contains(&false));
-        match (started, is_unanimous) {
-            (Ok(value), Ok(true)) => {
-                for Found { line, .. } in &found {
+        let larger = started.as_ref().ok().map(|(larger, _)| &**larger);
+        let vote = self.vote("admit", larger, o)?;
+        match started {
+            Err(cause) => warn(&cause),
+            Ok((larger, _)) if vote == Vote::Lost => warn(&larger.fail(Cause::Aborted)),
+            Ok((_, value)) => {
+                for Found { line, .. } in found.iter().filter(|_| vote == Vote::Carried) {
                     // A newcomer that is lost now fails the larger channel, like any member.
                     let _ = line.all_gather("welcome", &[]);
                 }
-                self.hand_over(&ticket, o);
-                Ok(Some(value))
-            }
-            (Ok(value), Err(_)) => {
-                self.hand_over(&ticket, o);
-                Ok(Some(value))
-            }
-            (started, _) => {
-                if let Ok(larger) = &larger {
-                    larger.node.with(|engine| engine.go_on_elsewhere(larger.id));
-                    larger.fail(Cause::Aborted);
-                }
-                votes?;
-                warn(&started.err().unwrap_or("another rank could not".into()));
-                Ok(None)
+                self.recall_scouts();
+                return Ok(Some(value));
             }
         }
+        Ok(None)
     }
 
     /// Waits, as a rank that has been restarted, until its job calls [`admit`](Self::admit). It
@@ -132,7 +119,7 @@ impl Channel {
                 outcome => outcome?,
             };
             let started = start(larger.clone()).and_then(|value| {
-                larger.confirm_start()?;
+                larger.confirm_start("admit")?;
                 line.all_gather("welcome", &[])?;
                 Ok(value)
             });
@@ -207,32 +194,9 @@ impl Channel {
         })
     }
 
-    /// Succeeds only if `start` has on every rank.
-    #[track_caller]
-    fn confirm_start(&self) -> Result<(), Error> {
-        self.all_gather("admit", &[]).map(drop)
-    }
-
     /// Fails the larger channel, and gives the first cause.
     fn spoil(&self, error: impl Display) -> String {
         self.fail(Cause::Library(error.to_string())).to_string()
-    }
-
-    fn hand_over(&self, ticket: &Ticket, o: &Options) {
-        self.recall_scouts();
-        self.node.with(|engine| engine.go_on_elsewhere(self.id));
-        if !ticket.rivals.is_empty()
-            && let Some(alone) = self.roster.select(&o.name, &[self.rank()])
-        {
-            // A rank that was left behind would take a closed port for proof that it may go on.
-            std::mem::forget(Self::open(
-                &self.node,
-                mix(self.id, [5]),
-                Kin::First,
-                alone,
-                o,
-            ));
-        }
     }
 
     pub(super) fn recall_scouts(&self) {

@@ -5,6 +5,7 @@
 
 mod failures;
 mod family;
+mod growing;
 mod job;
 mod matching;
 mod meeting;

@@ -203,3 +203,33 @@ fn ranks_that_were_left_behind_alive_still_count_after_an_admission() {
         "{error}"
     );
 }
+
+#[test]
+fn members_that_part_during_the_vote_leave_one_group_to_go_on() {
+    // In the larger job, most ranks have no connection over which to hear who went where.
+    for (size, movers) in [(4, 1), (4, 2), (40, 19), (40, 20)] {
+        let job = Job::new(size, false);
+        let members = lose(job.start(), &[size - 1]);
+        let newcomer = job.restart(size - 1, patient(), Ok);
+        let moved = AtomicUsize::new(0);
+        let sides = each(members, |member| {
+            let start = |larger: Member| {
+                if member.rank() >= movers {
+                    // It confirms early, and its own confirmation then gets no answer, as after a death.
+                    larger.all_gather("admit", &[])?;
+                    member.fail(Cause::Revoked);
+                    eventually(|| (moved.load(Relaxed) == movers).then_some(()));
+                    larger.fail(Cause::Aborted);
+                }
+                Ok::<_, Error>(larger)
+            };
+            let outcome = eventually(|| member.admit(&patient(), start, |_| {}).transpose());
+            moved.fetch_add(usize::from(outcome.is_ok()), Relaxed);
+            outcome.unwrap_or(member)
+        });
+        let recovered = each(&sides, |side| side.recover(&patient()).ok());
+        let going_on = recovered.iter().flatten().count();
+        assert_eq!(going_on, movers.max(size - 1 - movers));
+        assert!(!newcomer.is_finished());
+    }
+}

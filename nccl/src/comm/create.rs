@@ -217,8 +217,8 @@ pub(super) fn init_from(
         environment::set("NCCL_COMM_BLOCKING", "1");
     }
     let started = match is_grown {
-        true => enlarge::start_grown(&comm, parent),
-        false => start_afresh(&comm.core),
+        true => enlarge::start_grown(comm, parent),
+        false => start_afresh(&comm.core).and_then(|()| verify(comm)),
     };
     match started {
         Err(Error::Nccl(error)) if error.code == ncclResult_t::ncclInProgress => {
@@ -227,7 +227,7 @@ pub(super) fn init_from(
                 "NCCL has already read NCCL_COMM_BLOCKING=0 in this process; unset it",
             ))
         }
-        started => started.and_then(|()| verify(comm)),
+        started => started,
     }
 }
 

@@ -8,7 +8,7 @@ use nccl_host::{Cause, Channel, MAX_RANKS, UniqueId};
 use nccl_sys::ncclResult_t;
 
 use super::Comm;
-use super::create::{id_bytes, ids_among, init, init_from};
+use super::create::{id_bytes, ids_among, init, init_from, verify};
 use super::introduction::gather;
 use crate::library::{self, Refusal, call};
 use crate::{Error, Result, log};
@@ -88,19 +88,31 @@ impl Comm {
         }
         let channel = Channel::join(id, self.rank(), size, &core.settings.options)?;
         let settings = core.settings.clone();
-        init_from(Some(self), Arc::new(channel), settings, self.stream())
+        core.collecting(init_from(
+            Some(self),
+            Arc::new(channel),
+            settings,
+            self.stream(),
+        ))
     }
 }
 
-/// Has NCCL make `comm` by growing. Only the old ranks have a `parent`.
+/// Has NCCL make `comm` by growing, and the ranks agree to go on with it. Only the old ranks have
+/// a `parent`.
 #[track_caller]
-pub(super) fn start_grown(comm: &Comm, parent: Option<&Comm>) -> Result<()> {
-    let started = grow_into(comm, parent);
+pub(super) fn start_grown(comm: Comm, parent: Option<&Comm>) -> Result<Comm> {
+    let started = grow_into(&comm, parent).and_then(|()| verify(comm));
+    let parent = parent.map(|parent| &parent.core);
     if let (Err(_), Some(parent)) = (&started, parent) {
         // NCCL talks over the parent's sockets, and may be blocked on one or have left a message there.
-        parent.core.give_up(Cause::Aborted);
+        parent.give_up(Cause::Aborted);
     }
-    started
+    let comm = started?;
+    // Nothing may fail after this, or some ranks would go on with the old comm after all.
+    let (core, old) = (&comm.core, parent.map(|parent| &*parent.channel));
+    let confirmed = core.channel.confirm_growth(old, &core.settings.options);
+    core.collecting(confirmed.map_err(Into::into))?;
+    Ok(comm)
 }
 
 #[track_caller]
@@ -138,7 +150,5 @@ fn grow_into(comm: &Comm, parent: Option<&Comm>) -> Result<()> {
         let id = if rank == 0 { id } else { ptr::null() };
         let ended = Refusal("ncclCommGrow", ncclResult_t::ncclInvalidUsage);
         (parent.set_up(|inside| grow(inside.raw(), id, -1))).unwrap_or(Err(ended))
-    })?;
-    // Or some ranks would go on with the grown comm, and the rest with the old one.
-    core.collecting(gather(&core.channel, GROW, &())).map(drop)
+    })
 }

@@ -1,39 +1,18 @@
 //! Rejoining, growing and properties.
 
-use std::collections::BTreeSet;
-use std::path::PathBuf;
 use std::time::Duration;
-use std::{fs, process, thread};
+use std::{process, thread};
 
 use anyhow::Result;
 use nccl::{Comm, Config, UniqueId};
 use nccl_tests::report::Report;
 
+use crate::dying::{die_at_the_vote, die_inside_nccl};
 use crate::{assert_refused, exercise};
 
 const TOO_OLD: &str = "needs NCCL 2.29.2 or later, but 2.28";
 
-/// The threads in which the crate calls NCCL's init, and those that NCCL has started from them.
-fn set_up_threads() -> BTreeSet<PathBuf> {
-    let is_named =
-        |task: &PathBuf| fs::read(task.join("comm")).is_ok_and(|name| name == b"nccl-set-up\n");
-    let tasks = fs::read_dir("/proc/self/task").unwrap().flatten();
-    tasks.map(|task| task.path()).filter(is_named).collect()
-}
-
-/// Kills this process a while after it has next gone into NCCL's init.
-fn die_inside_nccl(milliseconds: u64) {
-    let earlier = set_up_threads();
-    thread::spawn(move || {
-        while set_up_threads().is_subset(&earlier) {
-            thread::sleep(Duration::from_micros(200));
-        }
-        thread::sleep(Duration::from_millis(milliseconds));
-        process::abort();
-    });
-}
-
-pub fn rejoin(victims: &[usize], fumble: Option<u64>) -> Result<()> {
+pub fn rejoin(victims: &[usize], fumble: Option<u64>, voter: Option<usize>) -> Result<()> {
     let restarts: usize = std::env::var("NCCL_RS_RESTARTS")?.parse()?;
     let fumbles = fumble
         .filter(|_| restarts == 1)
@@ -43,6 +22,9 @@ pub fn rejoin(victims: &[usize], fumble: Option<u64>) -> Result<()> {
     let me = comm.job_rank();
     assert_eq!(comm.newcomers().contains(&comm.rank()), restarts > 0);
     if restarts == 0 {
+        if voter == Some(me) {
+            die_at_the_vote();
+        }
         assert!(comm.admit()?.is_none());
         let child = comm.split(Some(0), 0)?.unwrap();
         assert_refused(child.admit(), "only to a comm from `from_env`");
@@ -75,7 +57,7 @@ pub fn rejoin(victims: &[usize], fumble: Option<u64>) -> Result<()> {
     Ok(())
 }
 
-pub fn grow(old: usize, fumble: Option<u64>) -> Result<()> {
+pub fn grow(old: usize, fumble: Option<u64>, voter: Option<usize>) -> Result<()> {
     let world = Comm::from_env()?;
     let (rank, size) = (world.rank(), world.size());
     let made = (rank == 0).then(UniqueId::new).transpose()?;
@@ -96,6 +78,9 @@ pub fn grow(old: usize, fumble: Option<u64>) -> Result<()> {
         return Ok(());
     }
     let is_last = rank == size - 1;
+    if voter == Some(rank) {
+        die_at_the_vote();
+    }
     let grown = match &small {
         Some(small) => {
             assert_refused(small.grow(&id, old), "`size` must be from");
@@ -111,6 +96,17 @@ pub fn grow(old: usize, fumble: Option<u64>) -> Result<()> {
             Comm::from_id(&id, rank, size, &Config::new())
         }
     };
+    if voter.is_some() {
+        // Newcomers that stayed could make a second majority.
+        assert_eq!(grown.is_ok(), rank < old);
+        if let Ok(grown) = grown {
+            let recovered = grown.recover()?.comm;
+            assert_eq!(recovered.size(), old - 1);
+            exercise(&recovered)?;
+        }
+        Report::print(rank, "done", "went on");
+        return Ok(());
+    }
     if fumble.is_some() {
         if is_last {
             process::abort();

@@ -3,6 +3,7 @@
 //! Each scenario checks itself; `tests/adoption.rs` starts them.
 
 mod borrowing;
+mod dying;
 mod enlarging;
 #[path = "../../../../examples/torch/lib.rs"]
 mod torch;
@@ -19,6 +20,9 @@ enum Scenario {
         /// Their first restarts die this long after NCCL's init begins
         #[arg(long, value_name = "MILLISECONDS")]
         fumble: Option<u64>,
+        /// This rank dies too, as it is about to vote on the first admission
+        #[arg(long, value_name = "RANK")]
+        voter: Option<usize>,
     },
     /// A comm of the first `old` ranks grows to all, and then loses one
     Grow {
@@ -26,6 +30,9 @@ enum Scenario {
         /// The last rank dies this long after NCCL's grow begins
         #[arg(long, value_name = "MILLISECONDS")]
         fumble: Option<u64>,
+        /// This old rank dies as it is about to vote on the grown comm
+        #[arg(long, value_name = "RANK", conflicts_with = "fumble")]
+        voter: Option<usize>,
     },
     /// Prints what NCCL says of a comm
     Properties,
@@ -39,8 +46,12 @@ enum Scenario {
 
 fn main() -> Result<()> {
     match Scenario::parse() {
-        Scenario::Rejoin { victims, fumble } => enlarging::rejoin(&victims, fumble),
-        Scenario::Grow { old, fumble } => enlarging::grow(old, fumble),
+        Scenario::Rejoin {
+            victims,
+            fumble,
+            voter,
+        } => enlarging::rejoin(&victims, fumble, voter),
+        Scenario::Grow { old, fumble, voter } => enlarging::grow(old, fumble, voter),
         Scenario::Properties => enlarging::properties(&Comm::from_env()?),
         Scenario::Borrow => borrowing::borrow(),
         Scenario::Overdue => borrowing::overdue(),
