@@ -122,10 +122,12 @@ impl CallKind {
         }
     }
 
+    #[inline]
     pub(crate) fn is_collective(self) -> bool {
         !matches!(self, Self::Send | Self::Recv | Self::Kernel | Self::Matched)
     }
 
+    #[inline]
     fn has_layout(self) -> bool {
         use CallKind::*;
         matches!(
@@ -140,6 +142,7 @@ impl CallKind {
     }
 
     /// Whether one rank's part in it differs from the others'.
+    #[inline]
     pub fn has_root(self) -> bool {
         matches!(
             self,
@@ -176,15 +179,15 @@ impl Call {
 
     /// Equal for calls that match. A send and its receive must also follow the same number of
     /// collectives, their `epoch`.
+    #[inline(always)]
     pub fn fingerprint(&self, epoch: u64) -> u64 {
         let dtype = u64::from(self.dtype);
-        let transfer = |place| {
-            let registered = u64::from(place == Place::Registered);
-            mix(self.count, [dtype | registered << 8, epoch])
-        };
         match self.kind {
-            CallKind::Send => transfer(self.memory.send),
-            CallKind::Recv => transfer(self.memory.recv),
+            CallKind::Send | CallKind::Recv => {
+                let Memory { send, recv } = self.memory;
+                let registered = u64::from(send == Place::Registered || recv == Place::Registered);
+                mix(self.count, [dtype | registered << 8 | epoch << 9])
+            }
             kind => {
                 let root = if kind.has_root() || kind.has_layout() {
                     u64::from(self.peer)
@@ -192,6 +195,9 @@ impl Call {
                     0
                 };
                 let shape = kind as u64 | dtype << 8 | u64::from(self.op) << 16 | root << 32;
+                if self.memory == Memory::default() {
+                    return mix(self.count, [shape]);
+                }
                 let [send, recv] = [self.memory.send.words(), self.memory.recv.words()];
                 mix(self.count, [shape, send[0], send[1], recv[0], recv[1]])
             }

@@ -5,23 +5,33 @@
 //! happened is left to the messages.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::segment::Segment;
 use crate::{Call, CallKind, digest::mix, engine::Roster, wire::Id};
 
-/// A lane's words: its count, and then the digests at its latest counts.
+/// How many of a lane's latest calls are posted.
 const LANE: usize = 64;
-
-fn digest_at(lane: usize, count: u64) -> usize {
-    lane + 1 + (count % (LANE as u64 - 1)) as usize
-}
 
 /// How far a lane has come.
 #[derive(Clone, Copy, Default)]
 struct Progress {
     count: u64,
     digest: u64,
+}
+
+impl Progress {
+    /// Its place in the lane.
+    #[inline(always)]
+    fn slot(self) -> usize {
+        self.count as usize % LANE
+    }
+
+    /// What is posted: 48 bits of the digest and 16 of the count, so that it takes one store.
+    #[inline(always)]
+    fn word(self) -> u64 {
+        self.digest & !0xffff | self.count & 0xffff
+    }
 }
 
 pub(super) struct Board {
@@ -50,11 +60,12 @@ impl Board {
         })
     }
 
+    #[inline(always)]
     fn start_of(&self, rank: usize, lane: usize) -> usize {
         (rank * self.lanes.len() + lane) * LANE
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub fn post(&mut self, call: &Call) {
         let peer = call.peer as usize;
         let lane = match call.kind {
@@ -67,11 +78,9 @@ impl Board {
             call.fingerprint(self.lanes[0].count),
             self.start_of(self.rank, lane),
         );
-        let Progress { count, digest } = &mut self.lanes[lane];
-        (*count, *digest) = (*count + 1, mix(*digest, [fingerprint]));
-        let words = self.segment.words();
-        words[digest_at(start, *count)].store(*digest, Relaxed);
-        words[start].store(*count, Release);
+        let own = &mut self.lanes[lane];
+        (own.count, own.digest) = (own.count + 1, mix(own.digest ^ fingerprint, []));
+        self.segment.words()[start + own.slot()].store(own.word(), Relaxed);
     }
 
     pub fn receipt(&self) -> Option<Receipt> {
@@ -103,10 +112,11 @@ impl Receipt {
     pub fn is_matched(&self) -> Option<bool> {
         let words = self.segment.words();
         self.expected.iter().try_fold(true, |all, &(lane, own)| {
-            if words[lane].load(Acquire) < own.count {
+            let theirs = words[lane + own.slot()].load(Relaxed);
+            if (theirs.wrapping_sub(own.count) as i16) < 0 {
                 return Some(false);
             }
-            (words[digest_at(lane, own.count)].load(Relaxed) == own.digest).then_some(all)
+            (theirs == own.word()).then_some(all)
         })
     }
 }
@@ -141,7 +151,7 @@ mod tests {
             ranks[rank].record(&call);
         }
         assert_eq!(receipt.is_matched(), Some(true));
-        (0..62).for_each(|_| ranks[1].record(&sum));
+        (0..63).for_each(|_| ranks[1].record(&sum));
         assert_eq!(receipt.is_matched(), Some(true));
         ranks[1].record(&sum);
         assert_eq!(receipt.is_matched(), None);

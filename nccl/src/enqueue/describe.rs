@@ -178,20 +178,31 @@ impl<'a> Draft<'_, 'a> {
         Ok(())
     }
 
+    /// `names` are those of the two arguments.
     #[inline(always)]
-    pub fn send_to(&mut self, buffer: &'a impl Readable, peer: usize) -> Result<()> {
-        self.with_peer("peer", peer)?;
+    pub fn send_to(
+        &mut self,
+        buffer: &'a impl Readable,
+        peer: usize,
+        names: [&'static str; 2],
+    ) -> Result<()> {
+        self.with_peer(names[1], peer)?;
         self.count = self.typed_as(buffer);
         let len = self.count;
-        self.reads("buffer", buffer, len)
+        self.reads(names[0], buffer, len)
     }
 
     #[inline(always)]
-    pub fn recv_from(&mut self, buffer: &'a mut impl Writable, peer: usize) -> Result<()> {
-        self.with_peer("peer", peer)?;
+    pub fn recv_from(
+        &mut self,
+        buffer: &'a mut impl Writable,
+        peer: usize,
+        names: [&'static str; 2],
+    ) -> Result<()> {
+        self.with_peer(names[1], peer)?;
         self.count = self.typed_as(buffer);
         let len = self.count;
-        self.writes("buffer", buffer, len)
+        self.writes(names[0], buffer, len)
     }
 
     /// Sums a zero in place. Since that changes nothing, it counts as a read, which many may share.

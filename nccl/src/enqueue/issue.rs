@@ -21,7 +21,7 @@ struct Piece {
 }
 
 /// Makes `calls` in one of NCCL's groups, which `end` closes on every path.
-#[inline]
+#[inline(always)]
 pub(super) fn in_group_until(
     nccl: &Library,
     calls: impl FnOnce() -> Result<(), Refusal>,
@@ -33,7 +33,7 @@ pub(super) fn in_group_until(
 }
 
 /// Makes `calls` in one of NCCL's groups, and launches it.
-#[inline]
+#[inline(always)]
 pub(super) fn in_group(
     nccl: &Library,
     calls: impl FnOnce() -> Result<(), Refusal>,

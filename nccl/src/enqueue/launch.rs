@@ -28,10 +28,7 @@ pub(super) fn launch_one(operation: Operation<'_>, inside: &mut Inside<'_>) -> R
     operation.record(&mut inside.recorder);
     // SAFETY: the comm is live and locked, and `Usage` has bound its context.
     let issued = unsafe { operation.issue_one_call(inside.raw()) };
-    inside
-        .launched_on(operation.usage.stream)
-        .map_err(|error| core.fail_with(error))?;
-    issued.map_err(|refusal| core.refused(refusal))
+    conclude_usual(operation.usage, inside, issued)
 }
 
 /// Whether it needs nothing but to be recorded and given to NCCL.
@@ -64,12 +61,47 @@ pub(super) fn launch_simple_group(operations: &[Operation<'_>]) -> Result<()> {
         let issue = |operation: &Operation<'_>| unsafe { operation.issue_one_call(inside.raw()) };
         operations.iter().try_for_each(issue)
     });
-    inside
-        .launched_on(stream)
-        .map_err(|error| core.fail_with(error))?;
-    issued.map_err(|refusal| core.refused(refusal))?;
+    conclude_usual(usage, &mut inside, issued)?;
     drop(inside);
     core.check()
+}
+
+/// Like `launch_one`, for a send and a receive.
+#[inline(always)]
+pub(super) fn launch_pair(
+    send: Operation<'_>,
+    recv: Operation<'_>,
+    inside: &mut Inside<'_>,
+) -> Result<()> {
+    let (core, may_alias) = (send.usage.core, send.may_alias() || recv.may_alias());
+    if inside.is_capturing || may_alias || !is_usual(&send) || !is_usual(&recv) {
+        return launch(&mut [send, recv], &mut [(core, inside)]);
+    }
+    send.record(&mut inside.recorder);
+    recv.record(&mut inside.recorder);
+    let raw = inside.raw();
+    let issued = in_group(
+        core.handle.nccl,
+        #[inline(always)]
+        // SAFETY: as in `launch_one`.
+        || unsafe {
+            send.issue_one_call(raw)?;
+            recv.issue_one_call(raw)
+        },
+    );
+    conclude_usual(send.usage, inside, issued)
+}
+
+#[inline(always)]
+fn conclude_usual(
+    usage: Usage<'_>,
+    inside: &mut Inside<'_>,
+    issued: Result<(), Refusal>,
+) -> Result<()> {
+    inside
+        .launched_on(usage.stream)
+        .map_err(|error| usage.core.fail_with(error))?;
+    issued.map_err(|refusal| usage.core.refused(refusal))
 }
 
 /// Launches operations as one group.

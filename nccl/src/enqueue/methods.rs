@@ -319,12 +319,12 @@ macro_rules! collectives {
         }
 
         /// Sends `buffer` to `peer`, which must receive as many elements. The stream waits for that,
-        /// so ranks that send to each other need a [`group`](crate::group).
+        /// so ranks that send to each other need [`Comm::send_recv`] or a [`group`](crate::group).
         #[inline]
         #[track_caller]
         #[doc(alias = "ncclSend")]
         pub fn send<$($fresh,)? B: Source>(&self, buffer: &$a B, peer: usize) -> Result<()> {
-            self.submit("send", CallKind::Send, |o| o.send_to(buffer, peer))
+            self.submit("send", CallKind::Send, |o| o.send_to(buffer, peer, ["buffer", "peer"]))
         }
 
         /// Fills `buffer` with what `peer` sends.
@@ -332,7 +332,7 @@ macro_rules! collectives {
         #[track_caller]
         #[doc(alias = "ncclRecv")]
         pub fn recv<$($fresh,)? B: Target>(&self, buffer: &$a mut B, peer: usize) -> Result<()> {
-            self.submit("recv", CallKind::Recv, |o| o.recv_from(buffer, peer))
+            self.submit("recv", CallKind::Recv, |o| o.recv_from(buffer, peer, ["buffer", "peer"]))
         }
 
         /// Holds the stream until all ranks' streams have come this far. The host does not wait.

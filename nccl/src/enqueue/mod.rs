@@ -13,6 +13,7 @@ mod issue;
 mod launch;
 mod methods;
 mod operation;
+mod send_recv;
 mod together;
 
 pub use group::{Group, InGroup, estimate, group};

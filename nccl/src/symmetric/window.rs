@@ -13,7 +13,8 @@ const CALL: &str = "window";
 /// Room after each of our windows, so that no collective this small can run out of one.
 pub(crate) const WINDOW_SLACK: usize = 1 << 20;
 pub(super) const NO_SYMMETRIC_MEMORY: &str = "this comm has no symmetric memory, which takes peer access \
-    between each node's GPUs, CUDA's virtual memory management (NCCL_CUMEM_ENABLE) and NCCL_WIN_ENABLE";
+    between each node's GPUs, CUDA's virtual memory management (NCCL_CUMEM_ENABLE), NCCL_WIN_ENABLE \
+    and, across nodes from NCCL 2.29, GIN";
 
 /// Marks a [`Buffer`], or a view of one, as lying in a window.
 #[derive(Clone, Copy, Debug)]

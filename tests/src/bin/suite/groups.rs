@@ -24,6 +24,14 @@ fn a_ring_sends_and_receives_at_once(comm: &Comm) -> Result<()> {
         g.on(comm).recv(&mut incoming, previous)
     })?;
     assert_eq!(comm.download(&incoming)?, [previous as u64; 1000]);
+
+    let mut passed_on = comm.alloc::<u64>(1000)?;
+    let message = refusal(comm.send_recv(&incoming, next, &mut passed_on, comm.size()));
+    assert!(message.starts_with("send_recv: `from`"), "{message}");
+    comm.exchange(&[])?;
+    comm.send_recv(&incoming, next, &mut passed_on, previous)?;
+    let origin = (previous + comm.size() - 1) % comm.size();
+    assert_eq!(comm.download(&passed_on)?, [origin as u64; 1000]);
     Ok(())
 }
 

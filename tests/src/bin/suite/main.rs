@@ -14,7 +14,7 @@ mod symmetric;
 
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Parser;
 use nccl::cudarc::driver::CudaContext;
 use nccl::{Comm, Config};
@@ -59,25 +59,40 @@ fn run(comm: &Comm, filters: &[String]) -> Result<()> {
     };
     let chosen: Vec<_> = modules.into_iter().flatten().filter(is_chosen).collect();
     ensure!(!chosen.is_empty(), "no case matches {filters:?}");
+    let mut passed = chosen.len();
     for (name, case) in &chosen {
         let start = Instant::now();
-        case(comm)
-            .and_then(|()| Ok(comm.wait()?))
-            .with_context(|| format!("{name} on {comm:?}"))?;
+        let outcome = match case(comm).and_then(|()| Ok(comm.wait()?)) {
+            Ok(()) => format!("ok ({:.2?})", start.elapsed()),
+            Err(error) if is_for_want_of_gin(comm, &error)? => {
+                passed -= 1;
+                "NOT RUN: from NCCL 2.29, windows across nodes need GIN".to_owned()
+            }
+            Err(error) => return Err(error.context(format!("{name} on {comm:?}"))),
+        };
         comm.exchange(&[])?;
         if comm.rank() == 0 {
-            println!("{name} ... ok ({:.2?})", start.elapsed());
+            println!("{name} ... {outcome}");
         }
     }
     if comm.rank() == 0 {
         println!(
-            "{} cases passed on {} ranks with NCCL {}",
-            chosen.len(),
+            "{passed} cases passed on {} ranks with NCCL {}",
             comm.size(),
             nccl::version()?
         );
     }
     Ok(())
+}
+
+fn is_for_want_of_gin(comm: &Comm, error: &anyhow::Error) -> Result<bool> {
+    let is_no_window = matches!(
+        error.downcast_ref(),
+        Some(nccl::Error::Unsupported { call: "window", .. })
+    );
+    Ok(is_no_window
+        && nccl::version()? >= nccl::Version::new(2, 29, 0)
+        && comm.lsa_team()?.size() < comm.size())
 }
 
 fn main() -> Result<()> {

@@ -45,10 +45,7 @@ fn step(comm: &Comm, [mine, sum, passed]: &mut [Buffer<u32>; 3], len: usize) -> 
     let (next, previous) = neighbours(comm);
     let (mine, mut passed) = (mine.slice(..len)?, passed.slice_mut(..len)?);
     comm.all_reduce(&mine, &mut sum.slice_mut(..len)?, Op::Sum)?;
-    Ok(nccl::group(|g| {
-        g.on(comm).send(&mine, next)?;
-        g.on(comm).recv(&mut passed, previous)
-    })?)
+    Ok(comm.send_recv(&mine, next, &mut passed, previous)?)
 }
 
 fn registered_calls_wait_for_no_peer(aside: &Comm) -> Result<()> {
