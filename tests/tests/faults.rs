@@ -334,8 +334,10 @@ fn check_schedule(seed: u64) {
     for rank in (0..schedule.ranks).filter(|&rank| !is_victim(rank)) {
         let has = |reports: &[Report]| reports.iter().any(|report| report.rank == rank);
         // With a short limit a busy machine can cost a healthy rank its place, or the job its majority.
+        // So can a failure that comes while a slow rank is still making its comm.
+        let is_early = (schedule.fault, schedule.phase) == (Fault::Mismatch, Phase::Init);
         assert!(
-            has(&finished) || (schedule.is_silent() && has(&out)),
+            has(&finished) || ((schedule.is_silent() || is_early) && has(&out)),
             "rank {rank} did not finish: {context}"
         );
     }
