@@ -4,7 +4,7 @@
 // block waits for a whole grid, and grids may differ from call to call. All state is in GPU memory,
 // so a graph's replay is like any other launch.
 //
-// Whatever a peer has launched, it stores only to scratch, and nothing that is read from scratch
+// Whatever a peer has launched, it stores only to scratch or to buckets' windows, and nothing read there
 // becomes an address or a length. Calls that disagree give garbage or time out, and nothing worse.
 #pragma once
 

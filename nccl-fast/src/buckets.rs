@@ -205,7 +205,7 @@ impl<T: Element> Buckets<T> {
             Some(self.op),
             comm.size(),
         );
-        let routed = work.map(|work| (work, on.route(&work, work.bytes().min(LARGEST))));
+        let routed = work.map(|work| (work, on.route(&work, work.bytes().min(LARGEST), || true)));
         match routed.zip(self.mapping) {
             Some(((work, Route::Ours(engine, _)), mapping)) => {
                 RawLaunch::with("Buckets", on.place, |launch| {

@@ -129,11 +129,16 @@ impl<'a> FastOn<'a> {
 
     /// The route of `work`, as if its larger buffer had `bytes`.
     #[inline]
-    pub(crate) fn route(&self, work: &Work, bytes: usize) -> Route<'a> {
+    pub(crate) fn route(
+        &self,
+        work: &Work,
+        bytes: usize,
+        in_windows: impl FnOnce() -> bool,
+    ) -> Route<'a> {
         let shared = &*self.fast.0;
         let algorithm = self
             .forced
-            .or_else(|| shared.choices.pick(work.collective, bytes, work.in_windows));
+            .or_else(|| shared.choices.pick(work.collective, bytes, in_windows));
         match (shared.engine.as_ref().zip(algorithm), &shared.widening) {
             (Some((engine, algorithm)), _) => Route::Ours(engine, algorithm),
             (_, Some(widening)) if work.collective.sums() && work.dtype.size() == 2 => {
@@ -157,7 +162,7 @@ impl<'a> FastOn<'a> {
         let Some(work) = Work::of(collective, operands.facts(), op, comm.size()) else {
             return Ok(false);
         };
-        match self.route(&work, work.bytes()) {
+        match self.route(&work, work.bytes(), || operands.lie_in_windows(self.place)) {
             Route::Ours(engine, algorithm) => {
                 RawLaunch::with(collective.name(), self.place, |launch| {
                     let job = work.job(operands.lease(launch)?);
@@ -196,18 +201,14 @@ impl<'a> FastOn<'a> {
         let len = all
             .iter()
             .fold(0, |len, facts| facts.len.saturating_add(len));
-        let whole = Facts {
-            dtype,
-            len,
-            is_tied: false,
-        };
+        let whole = Facts { dtype, len };
         let work = Work::of(
             Collective::AllReduce,
             (whole, whole),
             Some(op),
             self.fast.comm().size(),
         );
-        match work.map(|work| (work, self.route(&work, work.bytes().min(LARGEST)))) {
+        match work.map(|work| (work, self.route(&work, work.bytes().min(LARGEST), || false))) {
             Some((work, Route::Ours(engine, _))) => RawLaunch::with(CALL, self.place, |launch| {
                 let mut leased = Vec::with_capacity(all.len());
                 for (tensor, facts) in tensors.iter_mut().zip(&all) {

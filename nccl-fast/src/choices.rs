@@ -169,13 +169,14 @@ impl Choices {
         }
     }
 
-    /// Our algorithm for a call whose larger buffer has `bytes`, or none for NCCL.
+    /// Our algorithm for a call whose larger buffer has `bytes`, or none for NCCL. `in_windows` takes
+    /// time, so it is asked only if it matters.
     #[inline]
     pub(crate) fn pick(
         &self,
         collective: Collective,
         bytes: usize,
-        in_windows: bool,
+        in_windows: impl FnOnce() -> bool,
     ) -> Option<Algorithm> {
         let table = match &self.basis {
             Basis::Nccl(_) => return None,
@@ -186,8 +187,9 @@ impl Choices {
         let index = (bytes.saturating_add(bytes / 3) / SMALLEST).max(1).ilog2() as usize;
         let timings = &table[collective as usize][index.min(SIZES - 1)];
 
-        let is_faster = index < SIZES && timings.queued <= timings.nccl[usize::from(in_windows)];
-        (is_faster || self.must_be_ours(collective)).then(|| timings.best().0)
+        let wins = timings.nccl.map(|nccl| timings.queued <= nccl);
+        let is_faster = || wins[usize::from(wins[0] != wins[1] && in_windows())];
+        (self.must_be_ours(collective) || (index < SIZES && is_faster())).then(|| timings.best().0)
     }
 
     fn must_be_ours(&self, collective: Collective) -> bool {
@@ -213,7 +215,7 @@ impl Choices {
         for (collective, row) in Collective::ALL.into_iter().zip(table) {
             let choice = |bytes| {
                 let [plain, windows] = [false, true].map(|in_windows| {
-                    let ours = self.pick(collective, bytes, in_windows);
+                    let ours = self.pick(collective, bytes, || in_windows);
                     ours.map_or("NCCL".to_owned(), |algorithm| format!("{algorithm:?}"))
                 });
                 if plain == windows {
@@ -299,7 +301,7 @@ mod tests {
     #[test]
     fn a_call_gets_the_winner_at_the_nearest_size() {
         let choices = choices(Options::new());
-        let pick = |bytes, in_windows| choices.pick(Collective::AllGather, bytes, in_windows);
+        let pick = |bytes, in_windows| choices.pick(Collective::AllGather, bytes, || in_windows);
         assert_eq!(pick(2, false), Some(Algorithm::Lines));
         assert_eq!(pick(40 << 10, true), Some(Algorithm::Lines));
         assert_eq!(pick(56 << 10, false), Some(Algorithm::Bulk));
@@ -312,7 +314,7 @@ mod tests {
     #[test]
     fn no_timing_hands_an_exact_sum_to_nccl() {
         for bytes in [1 << 20, usize::MAX] {
-            let pick = |options| choices(options).pick(Collective::AllReduce, bytes, true);
+            let pick = |options| choices(options).pick(Collective::AllReduce, bytes, || true);
             assert_eq!(pick(Options::new()), Some(Algorithm::Bulk));
             assert_eq!(pick(Options::new().exact_sums(false)), None);
             assert_eq!(

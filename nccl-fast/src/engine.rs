@@ -150,6 +150,7 @@ impl Engine {
         // A read keeps it alive. The devcomm keeps its uses apart.
         launch.read("scratch", &self.scratch)?;
         call.peer = digest([self.scratch_id, call.peer].map(u64::from));
-        launch.queue(&call, Some(&self.dev), kernels)
+        // SAFETY: this crate makes only calls of its own kinds.
+        unsafe { launch.queue(&call, Some(&self.dev), kernels) }
     }
 }

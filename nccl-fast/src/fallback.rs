@@ -82,7 +82,7 @@ impl Widening {
 
 /// # Safety
 ///
-/// `launch` has leased all the memory that `conversion` describes.
+/// `launch` has leased all the memory that `conversion` describes, and `call` is this crate's.
 pub unsafe fn queue(
     kernel: &Kernel<Conversion>,
     launch: &mut RawLaunch<'_>,
@@ -92,7 +92,9 @@ pub unsafe fn queue(
     let elements = (conversion.count * conversion.parts) as usize;
 
     // SAFETY: the caller's promise.
-    launch.queue(call, None, |stream| unsafe {
-        kernel.launch(stream, Shape::for_elements(elements), conversion)
-    })
+    unsafe {
+        launch.queue(call, None, |stream| {
+            kernel.launch(stream, Shape::for_elements(elements), conversion)
+        })
+    }
 }

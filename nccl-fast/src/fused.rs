@@ -12,7 +12,7 @@ use crate::calls::Route;
 use crate::choices::Collective;
 use crate::limits::{GROUP_BYTES, MOST_GROUPS};
 use crate::shape::Shape;
-use crate::work::{Work, local_call};
+use crate::work::{Operands, Work, local_call};
 
 const CALL: &str = "all_reduce_rms_norm";
 const MOST_ROW_BYTES: usize = MOST_GROUPS * GROUP_BYTES;
@@ -54,7 +54,12 @@ impl FastOn<'_> {
                 call: CALL,
                 reason: format!("the norm needs a kernel, but {reason}"),
             })?;
-        let (route, site) = (self.route(&work, work.bytes()), Location::caller());
+        let operands = Operands {
+            send: Some(send),
+            recv,
+        };
+        let route = self.route(&work, work.bytes(), || operands.lie_in_windows(self.place));
+        let site = Location::caller();
         if !matches!(route, Route::Ours(..)) {
             self.all_reduce(send, recv, Op::Sum)?;
         }
@@ -80,9 +85,11 @@ impl FastOn<'_> {
             }
             let shape = Shape::for_norm_alone(&mut job);
             // SAFETY: as above.
-            launch.queue(&local_call(site), None, |stream| unsafe {
-                kernels.norm.launch(stream, shape, &job)
-            })
+            unsafe {
+                launch.queue(&local_call(site), None, |stream| {
+                    kernels.norm.launch(stream, shape, &job)
+                })
+            }
         })
     }
 }

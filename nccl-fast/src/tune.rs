@@ -167,13 +167,15 @@ impl Clock<'_> {
             .expect("only an engine is timed");
         RawLaunch::with(NEW, self.fast.comm().into(), |launch| {
             // SAFETY: it touches no memory.
-            launch.queue(&local_call(Location::caller()), None, |stream| unsafe {
-                engine.kernels.pause.launch(
-                    stream,
-                    Shape::for_elements(1),
-                    &(length.as_nanos() as u64),
-                )
-            })
+            unsafe {
+                launch.queue(&local_call(Location::caller()), None, |stream| {
+                    engine.kernels.pause.launch(
+                        stream,
+                        Shape::for_elements(1),
+                        &(length.as_nanos() as u64),
+                    )
+                })
+            }
         })
     }
 }

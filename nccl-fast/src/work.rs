@@ -2,8 +2,8 @@
 
 use std::panic::Location;
 
-use nccl::kernel_rt::{Facts, RawLaunch};
-use nccl::{DType, Op, Result, Source, Target};
+use nccl::kernel_rt::{Facts, RawLaunch, lies_in_window};
+use nccl::{DType, OnStream, Op, Result, Source, Target};
 use nccl_host::{Call, CallKind};
 
 use crate::abi::{Arithmetic, Job};
@@ -22,6 +22,10 @@ impl<S: Source, R: Target> Operands<'_, S, R> {
     pub fn facts(&self) -> (Facts, Facts) {
         let recv = Facts::of(self.recv);
         (self.send.map_or(recv, Facts::of), recv)
+    }
+
+    pub fn lie_in_windows(&self, place: OnStream<'_>) -> bool {
+        lies_in_window(place, self.recv) && self.send.is_none_or(|send| lies_in_window(place, send))
     }
 
     /// The addresses of both.
@@ -46,7 +50,6 @@ pub struct Work {
     pub ranks: usize,
     pub op: Option<Op>,
     pub arithmetic: Arithmetic,
-    pub in_windows: bool,
     pub site: Site,
 }
 
@@ -77,7 +80,6 @@ impl Work {
             ranks,
             op,
             arithmetic,
-            in_windows: send.is_tied && recv.is_tied,
             site: Location::caller(),
         })
     }

@@ -21,24 +21,26 @@ pub struct Facts {
     pub dtype: DType,
     /// Their number.
     pub len: usize,
-    /// It is registered, or lies in a window.
-    pub is_tied: bool,
 }
 
 impl Facts {
     /// Those of `memory`.
     #[inline]
     pub fn of(memory: &impl Source) -> Self {
-        let Shape {
-            dtype,
-            len,
-            is_tied,
-        } = memory.nccl_shape();
-        Self {
-            dtype,
-            len,
-            is_tied,
-        }
+        let Shape { dtype, len, .. } = memory.nccl_shape();
+        Self { dtype, len }
+    }
+}
+
+/// Whether `memory` lies in a window of the comm of `place`. The ranks of a call agree on that, but
+/// not on what their memory is to other comms. What cannot be leased lies in none.
+pub fn lies_in_window(place: OnStream<'_>, memory: &impl Source) -> bool {
+    let core = &place.comm.core;
+    memory.nccl_shape().is_tied && {
+        let _attendance = core.attend();
+        Usage::new("window", core, place.stream)
+            .and_then(|usage| memory.nccl_read(usage, "memory"))
+            .is_ok_and(|lease| matches!(lease.place, Place::Window { .. }))
     }
 }
 
@@ -187,8 +189,13 @@ impl<'a> RawLaunch<'a> {
     }
 
     /// Records `call`, and has `launch` queue its kernels: after all earlier ones on `dev`, if given.
+    ///
+    /// # Safety
+    ///
+    /// `call` is of the kind `Kernel`, or of a low-latency one. A peer that finds its own NCCL call
+    /// matched lets NCCL write straight into this rank's memory.
     #[inline]
-    pub fn queue(
+    pub unsafe fn queue(
         &mut self,
         call: &Call,
         dev: Option<&DevComm>,
