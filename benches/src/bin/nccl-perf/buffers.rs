@@ -91,10 +91,7 @@ impl<K> Pair<K> {
             Collective::AllToAll => on.all_to_all(send, recv),
             Collective::Gather => on.gather(send, recv, ROOT),
             Collective::Scatter => on.scatter(send, recv, ROOT),
-            Collective::SendRecv => nccl::group(|g| {
-                g.on(on).send(send, next)?;
-                g.on(on).recv(recv, previous)
-            }),
+            Collective::SendRecv => on.send_recv(send, next, recv, previous),
         })
     }
 
