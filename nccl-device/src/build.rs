@@ -29,6 +29,9 @@ const DESCRIBE_EVERYTHING: &str = "#ifdef NCCL_RS_DESCRIBING
 #endif
 ";
 
+/// For later architectures, nvcc can leave out even a parameter that is used, if another is large.
+const LAST_FULLY_DESCRIBED: &str = "90";
+
 /// Compiles `.cu` files, and writes a Rust module with a launcher for each of their kernels.
 #[derive(Clone, Debug, Default)]
 pub struct Build {
@@ -276,17 +279,24 @@ impl<'a> Job<'a> {
         let common = self.common_arguments(file, &nccl)?;
         self.code(file, Some(headers.version), &common, &code)?;
 
-        let arch = format!("-arch=sm_{}", self.newest());
-        let mut for_signatures = ["-cubin", "-G", "-w", "-DNCCL_RS_DESCRIBING", &arch, "-o"]
-            .map(OsString::from)
-            .to_vec();
-        for_signatures.push((&described).into());
-        self.run(
-            file,
-            Some(headers.version),
-            &[for_signatures, common].concat(),
-        )?;
-        let kernels = signature::kernels(&fs::read(&described).map_err(Error::io(&described))?)?;
+        let describe = |arch: &str| {
+            let arch = format!("-arch=sm_{arch}");
+            let mut arguments = ["-cubin", "-G", "-w", "-DNCCL_RS_DESCRIBING", &arch, "-o"]
+                .map(OsString::from)
+                .to_vec();
+            arguments.push((&described).into());
+            arguments.extend_from_slice(&common);
+            self.run(file, Some(headers.version), &arguments)?;
+            fs::read(&described).map_err(Error::io(&described))
+        };
+        let newest = describe(self.newest())?;
+        let is_later =
+            self.newest().trim_end_matches(['a', 'f']).len() > LAST_FULLY_DESCRIBED.len();
+        let kernels = match signature::kernels(&newest, None) {
+            Ok(kernels) if kernels.iter().all(signature::Kernel::is_whole) => kernels,
+            _ if is_later => signature::kernels(&newest, Some(&describe(LAST_FULLY_DESCRIBED)?))?,
+            kernels => kernels?,
+        };
         Ok(Image {
             nccl: headers.version,
             code,

@@ -207,3 +207,16 @@ fn mistakes_get_errors_that_name_them() {
         "absent.cu",
     );
 }
+
+#[test]
+fn a_parameter_that_nvcc_leaves_out_for_blackwell_still_gets_its_argument() {
+    let out = tempfile::tempdir().unwrap();
+    let source = out.path().join("fill.cu");
+    let kernel = "#include <nccl_rs.cuh>
+        __global__ void fill(nccl_rs::DevComm comm, int step, nccl_rs::Slice<int> out) {
+          for (size_t at = threadIdx.x; at < out.size(); at += blockDim.x) out[at] = comm.rank() * step;
+        }";
+    fs::write(&source, kernel).unwrap();
+    let module = module(build(&source, "2.28.9", out.path()).arch("120"));
+    assert_has(&launcher(&module, "Fill"), "step: i32, out: &mut impl");
+}

@@ -21,6 +21,8 @@ const ELEMENTS: [&str; 12] = [
 
 /// A struct with more memory and handles than this would give an unusable launcher.
 const MOST_ARGUMENTS: usize = 256;
+/// nvcc describes a parameter of up to this many bytes even if the kernel never uses it.
+const ALWAYS_DESCRIBED: u64 = 128;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Argument {
@@ -65,12 +67,17 @@ pub enum Form {
 ///
 /// nvcc does not describe a large struct that the kernel never uses. It gets no argument.
 pub(super) fn of(kernel: Entry, sizes: &[u64]) -> Result<Vec<Argument>, String> {
-    let described: Vec<_> = kernel
-        .children_tagged(gimli::DW_TAG_formal_parameter)
-        .collect();
+    let described: Vec<_> = kernel.parameters().collect();
     let positions = positions(&described, sizes).ok_or(
         "has an unused parameter that cannot be told from its neighbour: use it or remove it",
     )?;
+    let is_lost = |at: &usize| sizes[*at] <= ALWAYS_DESCRIBED && !positions.contains(at);
+    if let Some(lost) = (0..sizes.len()).find(is_lost) {
+        return Err(format!(
+            "cannot be launched from Rust: nvcc does not describe parameter {}",
+            lost + 1
+        ));
+    }
     let mut arguments = Vec::new();
     for (parameter, position) in described.into_iter().zip(positions) {
         let name = parameter.name();

@@ -149,6 +149,11 @@ impl<'a> Entry<'a> {
         self.children().filter(move |child| child.tag == tag)
     }
 
+    /// Those of a function's parameters that are described.
+    pub fn parameters(self) -> impl Iterator<Item = Self> {
+        self.children_tagged(gimli::DW_TAG_formal_parameter)
+    }
+
     /// A struct's fields, which include its bases.
     pub fn members(self) -> impl Iterator<Item = Self> {
         self.children_tagged(gimli::DW_TAG_member)

@@ -12,7 +12,7 @@ use object::{Endianness, Object, ObjectSection, ObjectSymbol, SymbolFlags};
 
 pub use self::arguments::{Argument, Form, Kind, Memory};
 pub use self::data::{Data, Record};
-use self::entries::Entries;
+use self::entries::{Entries, Entry};
 pub use self::needs::Needs;
 use crate::{Error, Result};
 
@@ -34,17 +34,28 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    /// Whether every parameter was described.
+    pub fn is_whole(&self) -> bool {
+        let is_filled = |position| self.arguments.iter().any(|each| each.parameter == position);
+        (0..self.sizes.len()).all(is_filled)
+    }
+
     /// The name with its namespaces and its parameters' types.
     pub fn declaration(&self) -> String {
         demangle(&self.symbol).unwrap_or_else(|| self.name.clone())
     }
 }
 
-/// Every kernel in `cubin`, by symbol.
-pub fn kernels(cubin: &[u8]) -> Result<Vec<Kernel>> {
+/// Every kernel in `cubin`, by symbol. `older` is the same source for another architecture, whose
+/// parameters are taken for each kernel of which it describes at least the same.
+pub fn kernels(cubin: &[u8], older: Option<&[u8]>) -> Result<Vec<Kernel>> {
     let cubin = Cubin::parse(cubin)?;
     let entries = Entries::read(&cubin)?;
     let functions: HashMap<_, _> = entries.functions().collect();
+    let older = older
+        .map(|older| Entries::read(&Cubin::parse(older)?))
+        .transpose()?;
+    let older: HashMap<_, _> = older.iter().flat_map(Entries::functions).collect();
     let mut kernels = Vec::new();
     for symbol in cubin.symbols() {
         if !matches!(symbol.flags(), SymbolFlags::Elf { st_other, .. } if st_other.0 & ENTRY_POINT != 0)
@@ -60,7 +71,11 @@ pub fn kernels(cubin: &[u8]) -> Result<Vec<Kernel>> {
             reason,
         };
         let sizes = parameter_sizes(&cubin, symbol)?;
-        let arguments = arguments::of(*function, &sizes).map_err(refuse)?;
+        let fuller = older.get(symbol).filter(|older| {
+            let is_there = |own: Entry| older.parameters().any(|other| other.name() == own.name());
+            function.parameters().all(is_there)
+        });
+        let arguments = arguments::of(*fuller.unwrap_or(function), &sizes).map_err(refuse)?;
         let needs = needs::of(&cubin, &functions, symbol)?;
         kernels.push(Kernel {
             symbol: symbol.to_owned(),
