@@ -57,8 +57,8 @@ fn describe(tensor: &Tensor) -> String {
 }
 
 impl DataParallel {
-    /// Checks that all ranks have the same parameters, and gives them rank 0's values. All ranks
-    /// must call it.
+    /// Checks that all ranks have the same parameters, and gives them the values of the first rank
+    /// that is no [newcomer](nccl::Comm::newcomers): as a rule, rank 0. All ranks must call it.
     ///
     /// Parameters are matched by name and may come in any order: that of `VarMap::all_vars` differs
     /// from one process to the next. One that has several names is averaged once.
@@ -88,7 +88,8 @@ impl DataParallel {
             fingerprint: agree(comm, &parameters)?,
             parameters,
         };
-        replicas.broadcast(0)?;
+        let is_veteran = |rank: &usize| !comm.nccl().newcomers().contains(rank);
+        replicas.broadcast((0..comm.size()).find(is_veteran).unwrap_or(0))?;
         Ok(replicas)
     }
 
