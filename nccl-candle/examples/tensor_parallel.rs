@@ -29,15 +29,6 @@ const HIDDEN: usize = 840;
 const TOKENS: [usize; 3] = [1, 7, 512];
 const TOLERANCE: f32 = 1e-4;
 
-/// What lets NCCL 2.30 and later run several ranks on one GPU at once.
-const SHARED_GPU: [(&str, &str); 5] = [
-    ("NCCL_MULTI_RANK_GPU_ENABLE", "1"),
-    ("NCCL_NVLS_ENABLE", "0"),
-    ("NCCL_MAX_CTAS", "16"),
-    ("CUDA_MODULE_LOADING", "EAGER"),
-    ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
-];
-
 #[derive(Parser)]
 struct Args {
     /// Run this many ranks as threads that share GPU 0, which takes NCCL 2.32.7
@@ -134,13 +125,13 @@ fn run(comm: &TensorComm, shares_process: bool) -> Result<()> {
 
 fn run_on_threads(size: usize) -> Result<()> {
     let is_set = |(name, value): &(&str, &str)| std::env::var(name).as_deref() == Ok(value);
-    if !SHARED_GPU.iter().all(is_set) {
+    if !nccl::SHARED_GPU_VARIABLES.iter().all(is_set) {
         // Starting afresh is the safe way for a process to change its environment.
         let mut again = Command::new(std::env::current_exe()?);
         bail!(
             again
                 .args(std::env::args_os().skip(1))
-                .envs(SHARED_GPU)
+                .envs(nccl::SHARED_GPU_VARIABLES)
                 .exec()
         );
     }

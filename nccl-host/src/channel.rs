@@ -86,10 +86,22 @@ impl Channel {
         }
     }
 
+    /// Opens a channel of some of these ranks, in which this one's newcomers still count as such.
+    fn descendant(&self, id: Id, kin: Kin, roster: Arc<Roster>, o: &Options) -> Self {
+        let newcomers = self.newcomers.iter().map(|&rank| self.job_rank(rank));
+        let mut newcomers: Vec<_> = newcomers
+            .filter_map(|job_rank| roster.rank_of(job_rank))
+            .collect();
+        newcomers.sort_unstable();
+        let mut descendant = Self::open(&self.node, id, kin, roster, o);
+        descendant.newcomers = newcomers;
+        descendant
+    }
+
     /// Opens the channel that takes over from this one.
     fn succeed(&self, id: Id, roster: Arc<Roster>, o: &Options) -> Self {
         self.recall_scouts();
-        let mut successor = Self::open(&self.node, id, Kin::Successor(self.id), roster, o);
+        let mut successor = self.descendant(id, Kin::Successor(self.id), roster, o);
         successor.origin = self.origin.clone();
         successor
     }
@@ -196,7 +208,7 @@ impl Channel {
         }
         let id = next_id(&mut offspring.children, mix(self.id, [1, gather]), ranks);
         drop(offspring);
-        let child = Self::open(&self.node, id, Kin::Child(self.id), roster, o);
+        let child = self.descendant(id, Kin::Child(self.id), roster, o);
         child
             .failure()
             .map_or(Ok(child), |failure| Err(failure.into()))

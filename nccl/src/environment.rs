@@ -1,5 +1,15 @@
 //! The process's environment, which is the only way to reach some of NCCL's settings.
 
+/// What lets threads of one process run several ranks on one GPU at once, from NCCL 2.30. That is for
+/// tests and benchmarks. Set them before the process first uses CUDA.
+pub const SHARED_GPU_VARIABLES: [(&str, &str); 5] = [
+    ("NCCL_MULTI_RANK_GPU_ENABLE", "1"),
+    ("NCCL_NVLS_ENABLE", "0"),
+    ("NCCL_MAX_CTAS", "16"),
+    ("CUDA_MODULE_LOADING", "EAGER"),
+    ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
+];
+
 /// A variable's value without surrounding spaces; an empty one counts as unset.
 pub(crate) fn get(name: &str) -> Option<String> {
     let value = std::env::var(name).ok()?;

@@ -44,6 +44,7 @@ pub use comm::*;
 pub use config::{Config, CtaPolicy};
 pub use element::{DType, Dynamic, Element, ElementType};
 pub use enqueue::{Group, InGroup, estimate, group};
+pub use environment::SHARED_GPU_VARIABLES;
 pub use error::{Error, NcclError, Result};
 pub use graph::{Capture, Captured, Graph, capture};
 pub use kernel::Grid;

@@ -46,13 +46,7 @@ pub fn nccl_run(ranks: usize, flags: &[&str], name: &str) -> Command {
 
 /// Lets several ranks of one process share a GPU, which takes NCCL 2.30 or later.
 pub fn share_gpu_in_process(command: &mut Command) -> &mut Command {
-    command.envs([
-        ("NCCL_MULTI_RANK_GPU_ENABLE", "1"),
-        ("NCCL_NVLS_ENABLE", "0"),
-        ("NCCL_MAX_CTAS", "16"),
-        ("CUDA_MODULE_LOADING", "EAGER"),
-        ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
-    ])
+    command.envs(nccl::SHARED_GPU_VARIABLES)
 }
 
 /// Whether one process can have `ranks` ranks here. If not, it says so past the test runner's capture.

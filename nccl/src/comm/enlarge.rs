@@ -41,8 +41,8 @@ impl Comm {
         core.collecting(admitted.map_err(Into::into))
     }
 
-    /// The ranks that came in by the [`admit`](Self::admit) which made this comm, and so lack the
-    /// job's state. It is the same on all ranks, and empty for any other comm.
+    /// The ranks that came in by the [`admit`](Self::admit) which made this comm, or the one that
+    /// it was split, shrunk or recovered from. They came without the job's state.
     pub fn newcomers(&self) -> &[usize] {
         self.core.channel.newcomers()
     }

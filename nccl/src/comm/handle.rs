@@ -271,9 +271,8 @@ impl Handle {
             }
             plan.setting_up += 1;
         }
-        let result = cuda::bind(&self.context).ok().map(|()| call(&mut inside));
-        self.plan.lock().setting_up -= 1;
-        result
+        let _done = scopeguard::guard((), |()| self.plan.lock().setting_up -= 1);
+        cuda::bind(&self.context).ok().map(|()| call(&mut inside))
     }
 
     /// A slot for a child. Whatever is still in it when this comm ends is aborted.

@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 
 use super::operation::{Operand, Operation};
-use crate::memory::{Hold, Lease, Readable, Shape, Usage, Writable, byte_size};
+use crate::memory::{Hold, Lease, Readable, Shape, Usage, Writable, byte_size, require_aligned};
 use crate::op::Choice;
 use crate::{DType, Error, Op, Reduction, Result, Scalar};
 
@@ -49,16 +49,7 @@ fn operand<'a>(
     } = lease()?;
     let is_foreign = hold.is_foreign();
     hold.move_to(kept);
-    // Element sizes are powers of two.
-    if address & (alignment as u64 - 1) != 0 {
-        return Err(Error::Misaligned {
-            call,
-            argument,
-            alignment,
-            address,
-        }
-        .unlikely());
-    }
+    require_aligned(call, argument, address, alignment)?;
     Ok(Operand {
         address,
         start: address,

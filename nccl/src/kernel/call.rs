@@ -13,7 +13,7 @@ use super::abi::{RawExtras, RawSlice, RawSpan};
 use super::function::Kernel;
 use crate::comm::Attendance;
 use crate::enqueue::launch_kernel;
-use crate::memory::{Lease, Shape, Usage, Writable, byte_size};
+use crate::memory::{Lease, Shape, Usage, Writable, byte_size, require_aligned};
 use crate::symmetric::{RawDevComm, WindowHandle};
 use crate::{
     DevComm, Error, LowLatency, Multimem, Resource, Result, Source, Target, Team, WindowSource,
@@ -225,14 +225,7 @@ impl<'a> Call<'a> {
         self.leases.push(lease);
         // The compiler does not say how a struct is aligned, but that divides its size.
         let alignment = MOST_ALIGNMENT.min(1 << element_size.trailing_zeros());
-        if !address.is_multiple_of(alignment as u64) {
-            return Err(Error::Misaligned {
-                call,
-                argument: name,
-                alignment,
-                address,
-            });
-        }
+        require_aligned(call, name, address, alignment)?;
         let size = (byte_size(call, name, shape.len, shape.dtype.size())? / element_size) as u64;
         let local = RawSlice {
             data: address,

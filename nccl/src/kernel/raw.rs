@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::signature::Module;
 use crate::comm::Attendance;
 use crate::enqueue::{check_ranges, launch_kernel};
-use crate::memory::{Hold, Lease, Readable, Shape, Usage, Writable, byte_size};
+use crate::memory::{Hold, Lease, Readable, Shape, Usage, Writable, byte_size, require_aligned};
 use crate::{Buffer, Comm, DType, DevComm, Element, Error, OnStream, Result, Source, Target};
 
 /// What any memory says of itself.
@@ -172,14 +172,7 @@ impl<'a> RawLaunch<'a> {
         let (call, address, alignment) = (self.usage.call, lease.address, shape.dtype.size());
         self.may_alias |= lease.hold.is_foreign();
         self.holds.push(lease.hold);
-        if address & (alignment as u64 - 1) != 0 {
-            return Err(Error::Misaligned {
-                call,
-                argument,
-                alignment,
-                address,
-            });
-        }
+        require_aligned(call, argument, address, alignment)?;
         let bytes = byte_size(call, argument, shape.len, alignment)? as u64;
         if bytes > 0 {
             self.ranges

@@ -134,6 +134,26 @@ pub(crate) fn byte_size(
     }
 }
 
+/// Refuses an address that is no multiple of `alignment`, which is a power of two.
+#[inline(always)]
+pub(crate) fn require_aligned(
+    call: &'static str,
+    argument: &'static str,
+    address: u64,
+    alignment: usize,
+) -> Result<()> {
+    if address & (alignment as u64 - 1) != 0 {
+        return Err(Error::Misaligned {
+            call,
+            argument,
+            alignment,
+            address,
+        }
+        .unlikely());
+    }
+    Ok(())
+}
+
 /// The private half of [`Source`](super::Source). Soundness rests on it, so users cannot implement it.
 pub trait Readable {
     #[doc(hidden)]

@@ -18,7 +18,7 @@ pub use buffer::{Buffer, Local, SplitError};
 pub use foreign::DeviceMemory;
 pub use interop::KernelArg;
 pub(crate) use kept::Kept;
-pub(crate) use lease::{Hold, Lease, Readable, Shape, Usage, Writable, byte_size};
+pub(crate) use lease::{Hold, Lease, Readable, Shape, Usage, Writable, byte_size, require_aligned};
 pub use view::{View, ViewMut};
 
 use crate::ElementType;

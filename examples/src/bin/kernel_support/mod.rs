@@ -10,15 +10,6 @@ use nccl::{Comm, Config, DevComm, Requirements, Symmetric, View, ViewMut};
 /// Counts of 4-byte elements, from 4 bytes to 64 MiB. Some divide by nothing.
 pub const COUNTS: [usize; 5] = [1, 257, 16 << 10, (1 << 20) + 3, 16 << 20];
 
-/// What lets NCCL 2.30 and later run several ranks on one GPU at once.
-const SHARED_GPU: [(&str, &str); 5] = [
-    ("NCCL_MULTI_RANK_GPU_ENABLE", "1"),
-    ("NCCL_NVLS_ENABLE", "0"),
-    ("NCCL_MAX_CTAS", "16"),
-    ("CUDA_MODULE_LOADING", "EAGER"),
-    ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
-];
-
 #[derive(Parser)]
 struct Args {
     /// Run this many ranks as threads that share GPU 0, which takes NCCL 2.32.7
@@ -31,7 +22,7 @@ pub fn on_each_rank(work: impl Fn(&Comm) -> Result<()> + Sync) -> Result<()> {
     let Some(threads) = Args::parse().threads else {
         return work(&Comm::from_env()?);
     };
-    for (name, value) in SHARED_GPU {
+    for (name, value) in nccl::SHARED_GPU_VARIABLES {
         // SAFETY: the process has no other thread yet.
         unsafe { std::env::set_var(name, value) };
     }

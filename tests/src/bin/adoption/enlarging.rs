@@ -53,6 +53,10 @@ pub fn rejoin(victims: &[usize], fumble: Option<u64>, voter: Option<usize>) -> R
     }
     assert_eq!(comm.rank(), me);
     exercise(&comm.split(Some(me % 2), 0)?.unwrap())?;
+    let last = comm.size() - 1;
+    let reversed = comm.split(Some(0), last - me)?.unwrap().shrink(&[])?;
+    let mirrored = comm.newcomers().iter().rev().map(|rank| last - rank);
+    assert_eq!(reversed.newcomers(), Vec::from_iter(mirrored));
     Report::print(me, "whole", restarts);
     Ok(())
 }
