@@ -35,3 +35,9 @@ fn main() -> ExitCode {
         1
     }))
 }
+
+/// A variable's value without the spaces around it, unless that leaves nothing.
+fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then_some(value)
+}

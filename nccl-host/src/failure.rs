@@ -71,7 +71,6 @@ pub struct Failure {
     pub(crate) comm: String,
     pub(crate) culprits: Vec<Culprit>,
     pub(crate) operation: Option<String>,
-    #[serde(default)]
     pub(crate) is_borrowed: bool,
 }
 

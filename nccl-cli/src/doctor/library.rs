@@ -11,7 +11,7 @@ pub const VARIABLE: &str = "NCCL_RS_LIBRARY";
 
 /// Whether the user has named a library, which is then the whole search.
 pub fn is_named() -> bool {
-    std::env::var_os(VARIABLE).is_some_and(|path| !path.as_encoded_bytes().trim_ascii().is_empty())
+    crate::variable(VARIABLE).is_some()
 }
 
 pub fn check() -> Result<()> {

@@ -5,9 +5,10 @@ use std::process::Command;
 use anyhow::Result;
 use nccl_cli::{Placement, note};
 
+use super::Args;
 use super::hosts::Share;
 use super::loopback::Plugin;
-use super::{Args, variable};
+use crate::variable;
 
 /// Keeps the traffic of ranks that pose as separate hosts on this one.
 const LOOPBACK_ONLY: [(&str, &str); 2] = [("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")];

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use nccl_host::{MAX_RANKS, Options};
 
 use super::roll_call::RollCall;
-use super::variable;
+use crate::variable;
 
 #[derive(clap::Args, Debug)]
 #[command(next_help_heading = "Several hosts")]

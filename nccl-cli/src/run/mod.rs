@@ -14,7 +14,6 @@ mod processes;
 mod roll_call;
 mod supervisor;
 
-use std::env;
 use std::ffi::OsString;
 use std::time::Duration;
 
@@ -62,19 +61,10 @@ fn parse_restarts(text: &str) -> Result<u32> {
     count.with_context(|| format!("expected a whole number, from 0 to {}", u32::MAX))
 }
 
-/// A variable's value without the spaces around it, unless that leaves nothing.
-fn variable(name: &str) -> Option<String> {
-    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
-    (!value.is_empty()).then_some(value)
-}
-
-fn seconds(text: &str) -> Option<f64> {
-    text.trim().trim_end_matches('s').trim_end().parse().ok()
-}
-
 fn parse_seconds(text: &str) -> Result<Duration> {
-    let seconds = seconds(text).filter(|seconds| (0.0..=86_400.0).contains(seconds));
+    let seconds = text.trim().trim_end_matches('s').trim_end().parse().ok();
     seconds
+        .filter(|seconds| (0.0..=86_400.0).contains(seconds))
         .map(Duration::from_secs_f64)
         .context("expected seconds, from 0 to 86400")
 }
