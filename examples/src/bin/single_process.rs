@@ -10,7 +10,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let comms = match std::env::args().nth(1) {
         None => Comm::all_devices()?,
         Some(ranks) => {
-            let gpus = nccl::device_count()?;
+            let gpus = nccl::device_count()?.max(1);
             let contexts = (0..ranks.parse()?).map(|rank: usize| CudaContext::new(rank % gpus));
             Comm::from_contexts(&contexts.collect::<Result<Vec<_>, _>>()?, &Config::new())?
         }
