@@ -15,7 +15,7 @@ pub struct Call {
     pub dtype: u8,
     /// NCCL's number for the reduction, 5 for a pre-multiplied sum, or `u8::MAX` for none.
     pub op: u8,
-    /// The root, or the peer of a send or receive. Ignored for other kinds.
+    /// The root, the peer of a send or receive, or a low-latency call's layout. Otherwise ignored.
     pub peer: u32,
     /// Where the buffers are.
     pub memory: Memory,

@@ -141,7 +141,8 @@ impl Channel {
         .into())
     }
 
-    /// The ranks that came in by the [`admit`](Self::admit) which made this channel.
+    /// The ranks that came in by the [`admit`](Self::admit) which made this channel, or the
+    /// one that it descends from.
     pub fn newcomers(&self) -> &[usize] {
         &self.newcomers
     }

@@ -14,8 +14,8 @@ use socket2::{SockRef, TcpKeepalive};
 use super::{Identity, handshake::Handshake};
 use crate::wire::{self, Frame};
 
-/// The kernel probes a connection that has been quiet this long. The peer's kernel answers even
-/// for a stopped process, so only a lost host or network goes unanswered.
+/// The kernel probes a connection that has been quiet for twice this, and then repeats this often.
+/// The peer's kernel answers even for a stopped process, so only a lost host or network does not.
 const KEEPALIVE: Duration = Duration::from_secs(2);
 /// A probe or data that is unacknowledged this long ends the connection. Data sent late in a
 /// silence starts the count again, so it takes at most twice this to notice one.

@@ -1,5 +1,6 @@
-//! Where the ranks of a one-host job get their unique id: an abstract Unix socket named after
-//! the job. It leaves no file behind, and both ends check that the other is the same user.
+//! Abstract Unix sockets, which processes of one host find by name and which leave no file behind.
+//! At a [`Door`] the ranks of a one-host job get their unique id, and both ends check that the other
+//! is the same user. A [`Sign`] says that a restarted rank waits.
 
 pub(crate) use platform::{Door, Sign, knock};
 
