@@ -17,7 +17,7 @@ __device__ __forceinline__ uint32_t block_index() {
 
 namespace nccl_rs::detail {
 
-// `Status::describe` in the `nccl` crate puts these numbers into words.
+// `Report::describe` in the `nccl` crate puts these numbers into words.
 enum class Fault : uint32_t {
   SignalWait = 1,
   CounterWait = 2,

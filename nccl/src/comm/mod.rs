@@ -99,7 +99,8 @@ impl Comm {
         self.core.context()
     }
 
-    /// The stream that its calls go on by default. Each comm has its own.
+    /// The stream that its calls go on by default. Each comm has its own, except that one made by
+    /// shrinking, recovering, admitting or growing keeps the old comm's.
     pub fn stream(&self) -> Arc<CudaStream> {
         self.stream_ref().clone()
     }

@@ -17,9 +17,10 @@ use crate::{Completion, Error, OnStream, Result};
 
 /// Launches the calls that `record` makes as one, so that they cannot wait for each other.
 ///
-/// A rank that both sends and receives needs this, and so does a thread that drives several ranks.
-/// The calls may be on different comms and streams. They run in no particular order, so their
-/// buffers stay borrowed until `group` returns. If `record` fails or panics, nothing is launched.
+/// A thread that drives several ranks needs this. A rank that both sends and receives needs this or
+/// [`send_recv`](crate::Comm::send_recv). The calls may be on different comms and streams. They run
+/// in no particular order, so their buffers stay borrowed until `group` returns. If `record` fails
+/// or panics, nothing is launched.
 ///
 /// ```no_run
 /// # let comm = nccl::Comm::from_env()?;

@@ -1,8 +1,8 @@
 //! The one path from a call to NCCL.
 //!
-//! `methods` are what users call. Each has `describe` check its arguments and lease its buffers into
-//! the `draft` of an `operation`. `launch` takes one of those, or a `group`'s, records them, gets their
-//! `clearance` and has `issue` make the C calls.
+//! `methods` and `send_recv` are what users call. Each has `describe` check its arguments and lease
+//! its buffers into the `draft` of an `operation`. `launch` takes those, or a `group`'s, checks them
+//! `together`, records them, gets their `clearance` and has `issue` make the C calls.
 
 mod clearance;
 mod describe;

@@ -2,6 +2,7 @@
 //!
 //! `nccl-device` describes each kernel in a `signature`. A `function` is one that has been loaded
 //! for a devcomm, and a `call` fills in its parameters, laid out as `abi` says, and launches it.
+//! Kernels report failures through their `status`. `nccl-fast` launches its own through `raw`.
 
 mod abi;
 mod call;

@@ -68,10 +68,10 @@
 //! # Finding leaks
 //!
 //! `size_t ncclSimLiveObjects(const char *kind)` counts this process's live objects of one kind:
-//! `allocation`, `stream`, `event`, `module`, `comm`, `redop`, `registration`, `window`, `devcomm` or
-//! `empty group`, or of all kinds for a null pointer. A stream-ordered free counts once it has run.
-//! Windows and devcomms that outlive their comm stay counted, as does each group that had no
-//! task, since NCCL leaks them.
+//! `allocation`, `stream`, `event`, `module`, `graph`, `comm`, `redop`, `registration`, `window`,
+//! `devcomm` or `empty group`, or of all kinds for a null pointer. A stream-ordered free counts once
+//! it has run. Windows and devcomms that outlive their comm stay counted, as does each group that
+//! had no task, since NCCL leaks them.
 
 #![cfg(target_os = "linux")]
 

@@ -2,7 +2,7 @@
 
 use crate::harness::*;
 
-/// `ncclDevCommRequirements` as `int`s.
+/// `ncclDevCommRequirements` as 64-bit words.
 fn requirements(barriers: i32, signals: i32) -> [u64; 7] {
     [0, 0, (barriers as u64) << 32, 0, 0, 0, signals as u64]
 }
