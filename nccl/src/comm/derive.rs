@@ -7,10 +7,11 @@ use nccl_host::Channel;
 
 use super::Comm;
 use super::core::{fail_channel, gentlest_end};
-use super::create::{Lineage, assemble, init, new_stream, verify};
+use super::create::new_stream;
 use super::handle::{Slot, Stage};
 use super::introduction::{Acquaintance, gather, random_id};
 use super::owner::TEARDOWN_WAIT;
+use super::start::{Lineage, assemble, init, verify};
 use crate::library::call;
 use crate::poller::Backoff;
 use crate::{Config, Error, Result, cuda};

@@ -8,8 +8,8 @@ use nccl_host::{Cause, Channel, MAX_RANKS, UniqueId};
 use nccl_sys::ncclResult_t;
 
 use super::Comm;
-use super::create::{id_bytes, ids_among, init, init_from, verify};
 use super::introduction::gather;
+use super::start::{id_bytes, ids_among, init, init_from, verify};
 use crate::library::{self, Refusal, call};
 use crate::{Error, Result, log};
 

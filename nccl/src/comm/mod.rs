@@ -15,6 +15,7 @@ mod properties;
 mod queue;
 mod raw;
 mod registration;
+mod start;
 mod wait;
 mod watchdog;
 

@@ -10,8 +10,8 @@ use nccl_host::Channel;
 use nccl_sys::{ncclComm_t, ncclWindow_t};
 
 use super::Comm;
-use super::create::{Lineage, assemble, place_of};
 use super::introduction::Acquaintance;
+use super::start::{Lineage, assemble, place_of};
 use crate::memory::Usage;
 use crate::symmetric::RawDevComm;
 use crate::{Config, DevComm, Error, Result, WindowSource, cuda, library};

@@ -7,7 +7,7 @@ use cudarc::driver::CudaStream;
 
 use super::lease::Release;
 use super::tracker::Tracker;
-use super::{Access, Allocation, Kept, Lease, Usage};
+use super::{Access, Allocation, Kept, Lease, Usage, require_aligned};
 use crate::{Error, Result, cuda, graph};
 
 pub(super) struct Part {
@@ -83,14 +83,7 @@ impl<'a> Span<'a> {
                 actual: self.len,
             });
         }
-        if !self.address.is_multiple_of(size as u64) {
-            return Err(Error::Misaligned {
-                call,
-                argument,
-                alignment: size,
-                address: self.address,
-            });
-        }
+        require_aligned(call, argument, self.address, size)?;
         Ok(Self {
             len: bytes / size,
             ..self
