@@ -4,6 +4,16 @@ use std::ffi::{CStr, c_char, c_void};
 use std::time::{Duration, Instant};
 
 use nccl::cudarc::driver::{CudaContext, CudaStream, result, sys};
+use nccl::{Comm, Config};
+
+/// The `ranks` ranks of a comm within this process, which take its GPUs in turn.
+pub fn in_process(ranks: usize, config: &Config) -> nccl::Result<Vec<Comm>> {
+    let gpus = nccl::device_count()?;
+    let contexts: Result<Vec<_>, _> = (0..ranks)
+        .map(|rank| CudaContext::new(rank % gpus))
+        .collect();
+    Comm::from_contexts(&contexts?, config)
+}
 
 /// Keeps `stream` busy for a while, so that work that is wrongly ordered overtakes what comes next.
 pub fn stall(stream: &CudaStream, milliseconds: usize) {

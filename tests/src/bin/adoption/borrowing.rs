@@ -10,7 +10,7 @@ use nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqu
 use nccl::{Cause, Comm, Config, Op, Requirements, UniqueId};
 use nccl_host::{Channel, Options, Placement};
 
-use crate::{assert_refused, exercise, torch};
+use crate::{exercise, fails_with, torch};
 
 const LEN: usize = 1000;
 
@@ -110,7 +110,7 @@ pub fn borrow() -> Result<()> {
     let (rank, size) = (owner.channel.rank(), owner.channel.size());
     // SAFETY: null is refused.
     let null = unsafe { Comm::borrow_raw(ptr::null_mut(), &owner.stream, &Config::new()) };
-    assert_refused(null, "`raw` is null");
+    fails_with(null, "`raw` is null");
 
     if rank % 2 == 0 {
         let comm = owner.lend(&Config::new())?;
@@ -171,17 +171,17 @@ fn pass_round(comm: &Comm) -> Result<()> {
 
 fn refuses_what_needs_peers(comm: &Comm) -> Result<()> {
     let says = |call: &str| format!("{call}: this cannot work on a borrowed comm");
-    assert_refused(comm.split(Some(0), 0), &says("split"));
-    assert_refused(comm.shrink(&[]), &says("shrink"));
-    assert_refused(comm.recover(), &says("recover"));
-    assert_refused(comm.admit(), &says("admit"));
-    assert_refused(comm.grow(&UniqueId::new()?, 9), &says("grow"));
-    assert_refused(comm.exchange(&[]), &says("exchange"));
-    assert_refused(comm.window::<u8>(1), &says("window"));
-    assert_refused(comm.dev_comm(Requirements::new()), &says("dev_comm"));
-    assert_refused(comm.capabilities(), &says("capabilities"));
-    assert_refused(comm.alloc::<u8>(1)?.register(comm), &says("register"));
-    assert_refused(comm.capture((), |_, _| Ok(())), &says("capture"));
+    fails_with(comm.split(Some(0), 0), &says("split"));
+    fails_with(comm.shrink(&[]), &says("shrink"));
+    fails_with(comm.recover(), &says("recover"));
+    fails_with(comm.admit(), &says("admit"));
+    fails_with(comm.grow(&UniqueId::new()?, 9), &says("grow"));
+    fails_with(comm.exchange(&[]), &says("exchange"));
+    fails_with(comm.window::<u8>(1), &says("window"));
+    fails_with(comm.dev_comm(Requirements::new()), &says("dev_comm"));
+    fails_with(comm.capabilities(), &says("capabilities"));
+    fails_with(comm.alloc::<u8>(1)?.register(comm), &says("register"));
+    fails_with(comm.capture((), |_, _| Ok(())), &says("capture"));
     Ok(comm.check()?)
 }
 
@@ -206,7 +206,7 @@ pub fn overdue() -> Result<()> {
             error.failure().unwrap().cause,
             Cause::TimedOut { limit: LIMIT }
         );
-        assert_refused(comm.check(), "a borrowed comm cannot tell for which rank");
+        fails_with(comm.check(), "a borrowed comm cannot tell for which rank");
         // A comm of our own would end the process now, since no call returns its failure.
         drop((comm, unheeded));
         thread::sleep(4 * LIMIT);
@@ -230,7 +230,7 @@ pub fn lend() -> Result<()> {
     let (whole, offset) = alone.raw_window(&window)?;
     assert!(!whole.is_null() && offset == 0);
     assert_eq!(alone.raw_window(&window.slice(3..)?)?, (whole, 12));
-    assert_refused(comm.raw_window(&window), "another comm's");
+    fails_with(comm.raw_window(&window), "another comm's");
 
     let dev = alone.dev_comm(Requirements::new())?;
     // SAFETY: the devcomm is alive, and has the layout of the loaded release.
@@ -253,7 +253,7 @@ pub fn lend() -> Result<()> {
 
     alone.abort();
     // SAFETY: it does nothing with the handle.
-    assert_refused(
+    fails_with(
         unsafe { alone.with_raw::<()>(|_| panic!("the comm is gone")) },
         "aborted",
     );

@@ -8,7 +8,7 @@ use nccl::{Comm, Config, UniqueId};
 use nccl_tests::report::Report;
 
 use crate::dying::{die_at_the_vote, die_inside_nccl};
-use crate::{assert_refused, exercise};
+use crate::{exercise, fails_with};
 
 const TOO_OLD: &str = "needs NCCL 2.29.2 or later, but 2.28";
 
@@ -27,7 +27,7 @@ pub fn rejoin(victims: &[usize], fumble: Option<u64>, voter: Option<usize>) -> R
         }
         assert!(comm.admit()?.is_none());
         let child = comm.split(Some(0), 0)?.unwrap();
-        assert_refused(child.admit(), "only to a comm from `from_env`");
+        fails_with(child.admit(), "only to a comm from `from_env`");
         // Nobody dies before all have come this far.
         let _ = comm.barrier();
     }
@@ -75,7 +75,7 @@ pub fn grow(old: usize, fumble: Option<u64>, voter: Option<usize>) -> Result<()>
 
     if nccl::version()? < nccl::sys::later::SINCE {
         if let Some(small) = small {
-            assert_refused(small.grow(&id, size), TOO_OLD);
+            fails_with(small.grow(&id, size), TOO_OLD);
             exercise(&small)?;
         }
         Report::print(rank, "done", "refused");
@@ -87,9 +87,9 @@ pub fn grow(old: usize, fumble: Option<u64>, voter: Option<usize>) -> Result<()>
     }
     let grown = match &small {
         Some(small) => {
-            assert_refused(small.grow(&id, old), "`size` must be from");
+            fails_with(small.grow(&id, old), "`size` must be from");
             if old > 1 {
-                assert_refused(small.grow(&id, size + rank), "must be equal on all ranks");
+                fails_with(small.grow(&id, size + rank), "must be equal on all ranks");
             }
             small.grow(&id, size)
         }
@@ -148,7 +148,7 @@ pub fn grow(old: usize, fumble: Option<u64>, voter: Option<usize>) -> Result<()>
 
 pub fn properties(comm: &Comm) -> Result<()> {
     if nccl::version()? < nccl::sys::later::SINCE {
-        assert_refused(comm.properties(), TOO_OLD);
+        fails_with(comm.properties(), TOO_OLD);
     } else {
         let said = comm.properties()?;
         assert_eq!(

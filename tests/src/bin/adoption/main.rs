@@ -11,6 +11,7 @@ mod torch;
 use anyhow::{Result, ensure};
 use clap::Parser;
 use nccl::{Comm, Op};
+use nccl_tests::errors::fails_with;
 
 #[derive(Parser)]
 enum Scenario {
@@ -68,10 +69,4 @@ fn exercise(comm: &Comm) -> Result<()> {
     let sums = comm.download(&values)?;
     ensure!(sums.into_iter().eq(1..=comm.size() as u32), "WRONG RESULT");
     Ok(())
-}
-
-#[track_caller]
-fn assert_refused<T>(result: nccl::Result<T>, text: &str) {
-    let error = result.err().expect("it must be refused").to_string();
-    assert!(error.contains(text), "no `{text}` in: {error}");
 }

@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
-use nccl::cudarc::driver::CudaContext;
 use nccl::{Comm, Config, OnStream, Op};
 use nccl_tests::report::Report;
 
@@ -181,10 +180,8 @@ pub fn uncollected(dropped: bool, shared: bool) -> Result<()> {
 
 /// One thread drives two ranks, is handed the failure by one, and lives on past the limit.
 pub fn one_driver() -> Result<()> {
-    let gpus = nccl::device_count()?;
-    let contexts = [CudaContext::new(0)?, CudaContext::new(1 % gpus)?];
     let limit = Duration::from_secs(4);
-    let comms = Comm::from_contexts(&contexts, &Config::new().timeout(limit))?;
+    let comms = nccl_tests::gpu::in_process(2, &Config::new().timeout(limit))?;
     let mut values = [comms[0].alloc::<u32>(64)?, comms[1].alloc(64)?];
     let mut both = |ops: [Op; 2]| {
         let mut calls = comms.iter().zip(&mut values).zip(ops);

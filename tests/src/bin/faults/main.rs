@@ -12,7 +12,6 @@ mod timing;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use nccl::cudarc::driver::CudaContext;
 use nccl::{Comm, Config, Op};
 
 #[derive(Parser)]
@@ -88,11 +87,7 @@ fn on_threads(
     config: &Config,
     run: impl Fn(&Comm) -> Result<()> + Sync,
 ) -> Result<()> {
-    let gpus = nccl::device_count()?;
-    let contexts: Vec<_> = (0..ranks)
-        .map(|rank| CudaContext::new(rank % gpus))
-        .collect::<Result<_, _>>()?;
-    let comms = Comm::from_contexts(&contexts, config)?;
+    let comms = nccl_tests::gpu::in_process(ranks, config)?;
     std::thread::scope(|scope| {
         let threads: Vec<_> = comms.iter().map(|comm| scope.spawn(|| run(comm))).collect();
         threads

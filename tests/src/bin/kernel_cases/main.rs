@@ -13,6 +13,7 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use nccl::cudarc::driver::CudaContext;
 use nccl::{Comm, Config};
+use nccl_tests::errors::fails_with;
 
 use self::churn::a_thousand_rounds_leave_memory_flat;
 
@@ -97,17 +98,4 @@ use named;
 /// The rank before this one round the ring.
 fn previous(comm: &Comm) -> usize {
     (comm.rank() + comm.size() - 1) % comm.size()
-}
-
-/// Checks that a call has failed, and that its error says `expected`.
-#[track_caller]
-fn fails_with<T>(result: nccl::Result<T>, expected: &str) {
-    let error = result
-        .err()
-        .unwrap_or_else(|| panic!("no error says {expected:?}"))
-        .to_string();
-    assert!(
-        error.contains(expected),
-        "{error:?} does not say {expected:?}"
-    );
 }

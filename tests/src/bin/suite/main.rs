@@ -16,9 +16,9 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use nccl::cudarc::driver::CudaContext;
 use nccl::{Comm, Config};
-use nccl_tests::gpu::{eventually, is_simulated, simulated_objects};
+use nccl_tests::errors::refusal;
+use nccl_tests::gpu::{eventually, in_process, is_simulated, simulated_objects};
 
 /// A case's name, and what each rank does in it.
 type Case = (&'static str, fn(&Comm) -> Result<()>);
@@ -99,13 +99,7 @@ fn main() -> Result<()> {
     let Args { threads, filters } = Args::parse();
     let comms = match threads {
         None => vec![Comm::from_env()?],
-        Some(ranks) => {
-            let gpus = nccl::device_count()?;
-            let contexts: Result<Vec<_>, _> = (0..ranks)
-                .map(|rank| CudaContext::new(rank % gpus))
-                .collect();
-            Comm::from_contexts(&contexts?, &Config::new())?
-        }
+        Some(ranks) => in_process(ranks, &Config::new())?,
     };
     std::thread::scope(|scope| {
         for comm in &comms {
@@ -167,13 +161,4 @@ fn neighbours(comm: &Comm) -> (usize, usize) {
         (comm.rank() + 1) % comm.size(),
         (comm.rank() + comm.size() - 1) % comm.size(),
     )
-}
-
-/// The message of an error that must have come.
-#[track_caller]
-fn refusal<T>(result: nccl::Result<T>) -> String {
-    result
-        .err()
-        .expect("the call should have failed")
-        .to_string()
 }

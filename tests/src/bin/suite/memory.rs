@@ -24,7 +24,7 @@ crate::cases!(
     halves_of_a_slice_are_written_on_two_streams,
     a_buffer_lets_go_of_streams_that_read_it,
     a_fresh_buffer_waits_only_for_its_zeroing,
-    only_the_roots_buffer_is_registered,
+    a_gather_writes_only_the_roots_window,
     a_framework_learns_when_a_stream_is_done,
     registered_buffers_work_and_keep_the_comm,
 );
@@ -298,7 +298,7 @@ fn a_fresh_buffer_waits_only_for_its_zeroing(comm: &Comm) -> Result<()> {
     Ok(())
 }
 
-fn only_the_roots_buffer_is_registered(comm: &Comm) -> Result<()> {
+fn a_gather_writes_only_the_roots_window(comm: &Comm) -> Result<()> {
     let mut gathered = comm.window::<u32>(comm.size())?;
     comm.gather(&comm.upload(&[comm.rank() as u32])?, &mut gathered, 0)?;
     let expected = (0..comm.size() as u32).map(|rank| if comm.rank() == 0 { rank } else { 0 });
