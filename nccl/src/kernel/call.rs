@@ -16,7 +16,7 @@ use crate::enqueue::launch_kernel;
 use crate::memory::{Lease, Shape, Usage, Writable, byte_size, require_aligned};
 use crate::symmetric::{RawDevComm, WindowHandle};
 use crate::{
-    DevComm, Error, LowLatency, Multimem, Resource, Result, Source, Target, Team, WindowSource,
+    DevComm, LowLatency, Multimem, Resource, Result, Source, Target, Team, WindowSource,
     WindowTarget,
 };
 
