@@ -2,9 +2,10 @@
 
 use std::sync::LazyLock;
 
+use nccl_host::CallKind;
 use nccl_sys::Version;
 
-use crate::{DType, environment};
+use crate::{DType, Op, environment};
 
 /// The faults that the loaded library has.
 #[derive(Clone, Copy)]
@@ -40,6 +41,18 @@ impl Quirks {
     /// them, and they can start before the kernel that writes their input has finished.
     pub fn has_sound_symmetric_kernels(self) -> bool {
         self.version >= Version::new(2, 30, 7)
+    }
+
+    /// Whether NCCL has a symmetric kernel for such a call on windows.
+    pub fn has_symmetric_kernel(self, kind: CallKind, op: Option<Op>, dtype: DType) -> bool {
+        let is_sum = matches!(op, Some(Op::Sum))
+            || (matches!(op, Some(Op::Avg)) && self.has_sound_symmetric_kernels());
+        let is_narrow_float =
+            matches!(dtype, DType::F32 | DType::F16 | DType::BF16) || dtype.is_fp8();
+        match kind {
+            CallKind::AllReduce | CallKind::ReduceScatter => is_sum && is_narrow_float,
+            kind => kind == CallKind::AllGather,
+        }
     }
 
     /// Whether destroying a devcomm would corrupt its comm: see `symmetric::recycle`.

@@ -217,14 +217,18 @@ fn a_disagreement_shows_both_calls() {
 }
 
 #[test]
-fn a_disagreement_after_many_agreed_calls_overruns_nothing() {
+fn neither_a_disagreement_nor_an_abort_overruns_registered_memory() {
     if fits_in_one_process(2) {
-        for call in ["all-reduce", "transfer", "window", "replay"] {
-            let (job, _traces) = run(share_gpu_in_process(
-                bounded(program("faults")).args(["overrun", call]),
-            ));
-            assert_reported(&job, "named", &[0, 1], &["disagree"]);
-            assert_reported(&job, "intact", &[0, 1], &[]);
+        for call in ["all-reduce", "broadcast", "transfer", "window", "replay"] {
+            for (flag, cause) in [(None, "disagree"), (Some("--late"), "aborted it")] {
+                let (job, _traces) = run(share_gpu_in_process(
+                    bounded(program("faults"))
+                        .args(["overrun", call])
+                        .args(flag),
+                ));
+                assert_reported(&job, "named", &[0, 1], &[cause]);
+                assert_reported(&job, "intact", &[0, 1], &[]);
+            }
         }
     }
 }

@@ -86,11 +86,6 @@ impl Core {
         self.stream.context()
     }
 
-    /// The same on all its ranks.
-    pub fn id(&self) -> u64 {
-        self.acquaintance.comm_id
-    }
-
     pub fn timeout(&self) -> Duration {
         self.settings.options.timeout
     }

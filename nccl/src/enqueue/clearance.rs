@@ -1,87 +1,89 @@
 //! Readying recorded operations whose memory peers can reach: see [`guard`](crate::guard).
 
-use std::hash::{DefaultHasher, Hasher};
+use nccl_host::{CallKind, Place};
 
-use super::launch::Entered;
 use super::operation::Operation;
-use crate::comm::{Core, Inside};
-use crate::guard::Exposure;
+use crate::comm::Inside;
+use crate::guard::Clearance;
 use crate::memory::{Readable, Usage};
-use crate::{Result, cuda, graph};
+use crate::{Result, cuda};
 
+/// Gives the operation its twin addresses, unless NCCL may be shown its own.
 #[inline(never)]
-pub(super) fn obtain(
-    operations: &mut [Operation<'_>],
-    entered: &mut Entered<'_, '_>,
-) -> Result<()> {
-    for (core, inside) in entered.iter_mut().filter(|(core, _)| core.size > 1) {
-        let is_own = |operation: &&Operation<'_>| std::ptr::eq(operation.usage.core, *core);
-        for operation in operations.iter_mut() {
-            if is_own(&&*operation) && !operation.can_be_direct() {
-                hide_registrations(operation, inside);
-            }
-        }
-        if inside.is_capturing {
-            // Nothing runs until the capture has been compared.
-            for operation in operations.iter().filter(is_own) {
-                graph::expose(core, operation.exposure());
-            }
-        } else {
-            clear_collectives(operations, core, inside)?;
-            clear_transfers(operations, core, inside)?;
-        }
-        let own = operations.iter().filter(is_own);
-        own.filter(|operation| operation.can_be_direct())
-            .try_for_each(shield)?;
-    }
-    Ok(())
-}
-
-fn clear_collectives(
-    operations: &mut [Operation<'_>],
-    core: &Core,
-    inside: &mut Inside<'_>,
-) -> Result<()> {
-    let (mut digest, mut exposure) = (DefaultHasher::new(), Exposure::default());
-    for operation in operations.iter().filter(|each| each.is_collective_of(core)) {
-        digest.write_u64(operation.call().fingerprint(0));
-        exposure = exposure.and(operation.exposure());
-    }
-    if !exposure.is_exposed() {
+pub(super) fn obtain(operation: &mut Operation<'_>, inside: &mut Inside<'_>) -> Result<()> {
+    let Usage {
+        core,
+        call,
+        is_captured,
+        ..
+    } = operation.usage;
+    if core.size == 1 {
         return Ok(());
     }
-    let now = inside.recorder.mark();
-    let clearance = inside.guard.collectives(digest.finish(), exposure, &now);
-    if !clearance.obtain(operations[0].usage.call, core)? {
-        let own = operations
-            .iter_mut()
-            .filter(|each| each.is_collective_of(core));
-        own.for_each(|operation| hide_registrations(operation, inside));
+    if has_symmetric_kernel(operation)
+        && (inside.guard.is_always_symmetric || takes_no_address(operation))
+    {
+        return shield(operation);
     }
-    Ok(())
-}
-
-fn clear_transfers(
-    operations: &mut [Operation<'_>],
-    core: &Core,
-    inside: &mut Inside<'_>,
-) -> Result<()> {
-    let now = inside.recorder.mark();
-    for operation in operations {
-        let is_own = std::ptr::eq(operation.usage.core, core) && operation.is_transfer();
-        if is_own && operation.can_be_direct() && operation.peer != core.rank {
-            let clearance = inside.guard.transfer(&operation.call(), &now);
-            if !clearance.obtain(operation.usage.call, core)? {
-                hide_registrations(operation, inside);
+    if can_be_direct(operation) {
+        let (bytes, now) = (
+            operation.count * operation.dtype.size(),
+            inside.recorder.mark(),
+        );
+        match inside
+            .guard
+            .admit(operation.kind, operation.peer, bytes, &now, is_captured)
+        {
+            Clearance::Direct(mark) => {
+                return core
+                    .await_agreement(call, mark)
+                    .and_then(|()| shield(operation));
             }
+            Clearance::Hidden(needed) => needed.iter().for_each(|mark| core.channel.request(mark)),
         }
     }
+    for operand in [&mut operation.send, &mut operation.recv] {
+        operand.address = inside.guard.twins.of(operand.address);
+    }
     Ok(())
 }
 
-fn hide_registrations(operation: &mut Operation<'_>, inside: &Inside<'_>) {
-    for operand in [&mut operation.send, &mut operation.recv] {
-        operand.address = inside.guard.twins.of(operand.address);
+/// Each end of a connection decides by its own buffer whether to use a registration, and the other
+/// end of a window's transfer may be plain. Other calls put pieces of many sizes on a connection.
+fn can_be_direct(operation: &Operation<'_>) -> bool {
+    let places = [operation.send.place, operation.recv.place];
+    match operation.is_transfer() {
+        true => places.contains(&Place::Registered) && operation.peer != operation.usage.core.rank,
+        false => {
+            !places.contains(&Place::Plain)
+                && !operation.is_composite()
+                && !operation.is_made_of_sends()
+        }
+    }
+}
+
+fn has_symmetric_kernel(operation: &Operation<'_>) -> bool {
+    let Operation {
+        usage,
+        kind,
+        op,
+        dtype,
+        send,
+        recv,
+        ..
+    } = *operation;
+    matches!(
+        (send.place, recv.place),
+        (Place::Window { .. }, Place::Window { .. })
+    ) && usage.core.uses_symmetric_kernels()
+        && usage.core.quirks.has_symmetric_kernel(kind, op, dtype)
+}
+
+/// Whether NCCL's other kernels exchange no addresses for it either.
+fn takes_no_address(operation: &Operation<'_>) -> bool {
+    match operation.kind {
+        CallKind::AllReduce => operation.send.address == operation.recv.address,
+        kind => kind == CallKind::ReduceScatter,
     }
 }
 

@@ -44,7 +44,6 @@ fn operand<'a>(
     let Lease {
         address,
         place,
-        slack,
         hold,
     } = lease()?;
     let is_foreign = hold.is_foreign();
@@ -55,7 +54,6 @@ fn operand<'a>(
         start: address,
         bytes,
         place,
-        slack,
         is_foreign,
     })
 }

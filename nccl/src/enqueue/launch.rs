@@ -224,10 +224,9 @@ fn launch(operations: &mut [Operation<'_>], entered: &mut Entered<'_, '_>) -> Re
     for operation in &*operations {
         operation.record(&mut entered[position(entered, operation)].1.recorder);
     }
-    let needs_clearance =
-        |operation: &Operation<'_>| operation.is_exposed() || operation.usage.is_captured;
-    if operations.iter().any(needs_clearance) {
-        clearance::obtain(operations, entered).inspect_err(|error| fail_all(entered, error))?;
+    for operation in operations.iter_mut().filter(|each| each.is_exposed()) {
+        clearance::obtain(operation, entered[position(entered, operation)].1)
+            .inspect_err(|error| fail_all(entered, error))?;
     }
     let (operations, first) = (&*operations, &operations[0]);
     let issued = if operations.len() == 1 && !first.is_composite() {

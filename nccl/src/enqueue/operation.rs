@@ -6,9 +6,7 @@ use std::panic::Location;
 use nccl_host::{Call, CallKind, Memory, Place, Recorder};
 
 use crate::comm::Core;
-use crate::guard::Exposure;
 use crate::memory::Usage;
-use crate::symmetric::WINDOW_SLACK;
 use crate::{DType, Op};
 
 /// One of an operation's buffers.
@@ -20,7 +18,6 @@ pub(super) struct Operand {
     pub start: u64,
     pub bytes: u64,
     pub place: Place,
-    pub slack: usize,
     pub is_foreign: bool,
 }
 
@@ -30,7 +27,6 @@ impl Operand {
         start: 0,
         bytes: 0,
         place: Place::Plain,
-        slack: 0,
         is_foreign: false,
     };
 
@@ -125,39 +121,6 @@ impl<'a> Operation<'a> {
             (self.send.place, self.recv.place),
             (Place::Plain, Place::Plain)
         )
-    }
-
-    /// Whether NCCL may be shown its registrations. Each end of a connection decides by its own
-    /// buffer whether to use one, and the other end of a window's transfer may be plain.
-    pub fn can_be_direct(&self) -> bool {
-        let places = [self.send.place, self.recv.place];
-        match self.is_transfer() {
-            true => places.contains(&Place::Registered),
-            false => !places.contains(&Place::Plain),
-        }
-    }
-
-    /// A peer reaches as far from this rank's address as its own call says. Between small calls on
-    /// our windows that is harmless: it stays within memory that peers may write at any time.
-    pub fn exposure(&self) -> Exposure {
-        let is_forgiving = |operand: &Operand| {
-            operand.bytes == 0
-                || (operand.bytes <= WINDOW_SLACK as u64 && operand.slack >= WINDOW_SLACK)
-        };
-        if !self.can_be_direct() {
-            return Exposure::default();
-        }
-        let operands = [self.send, self.recv];
-        let places = operands.map(|operand| operand.place);
-        Exposure {
-            has_registered: places.contains(&Place::Registered),
-            has_windows: places
-                .iter()
-                .any(|place| matches!(place, Place::Window { .. })),
-            could_overrun: !operands.iter().all(is_forgiving),
-            is_lopsided: self.kind.has_root() || self.is_composite(),
-            has_sends: self.is_made_of_sends(),
-        }
     }
 
     /// What ranks compare of it.

@@ -9,9 +9,7 @@ use nccl_host::{Call, CallKind};
 
 use super::Captured;
 use super::recording::{Member, Recording};
-use crate::comm::gather;
 use crate::enqueue::enter_all;
-use crate::guard::Exposure;
 use crate::memory::Kept;
 use crate::{Comm, Error, Result, cuda, quirks};
 
@@ -89,7 +87,6 @@ impl Capture {
                 members.push(Member {
                     comm: comm.share(),
                     number,
-                    exposure: Exposure::default(),
                 });
             }
             Ok(())
@@ -112,20 +109,11 @@ impl Capture {
     pub fn finish(self) -> Result<Captured> {
         std::mem::forget(self);
         let Recording {
-            mut members,
-            buffers,
-            ..
+            members, buffers, ..
         } = close().expect("it is open");
-        // By their ids, which is the same order on every rank.
-        let mut in_turn: Vec<_> = members.iter_mut().collect();
-        in_turn.sort_unstable_by_key(|member| member.comm.core.id());
-        for Member { comm, exposure, .. } in in_turn {
-            let core = &comm.core;
-            let all = core.collecting(gather(&core.channel, CALL, exposure))?;
-            *exposure = all.into_iter().fold(*exposure, Exposure::and);
-            exposure.is_lopsided = false;
-            let mark = core.enter()?.recorder.mark();
-            core.await_agreement(CALL, mark)?;
+        for Member { comm, .. } in &members {
+            let mark = comm.core.enter()?.recorder.mark();
+            comm.core.await_agreement(CALL, mark)?;
         }
         Ok(Captured::new(members, buffers))
     }

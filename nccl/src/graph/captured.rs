@@ -80,13 +80,6 @@ impl Captured {
         stream: &Arc<CudaStream>,
         launch: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        for (member, (core, inside)) in self.members.iter().zip(&mut *entered) {
-            if member.exposure.is_exposed() {
-                let now = inside.recorder.mark();
-                let clearance = inside.guard.in_place(member.number, member.exposure, &now);
-                clearance.obtain(CALL, core)?;
-            }
-        }
         let launched = launch();
         for buffer in &self.buffers {
             if let Err(error) = buffer.join(CALL, stream) {

@@ -14,4 +14,4 @@ pub use capture::Capture;
 pub use captured::Captured;
 pub(crate) use executable::Graphs;
 pub use owned::{Graph, capture};
-pub(crate) use recording::{admit, admit_borrowed, expose, keep};
+pub(crate) use recording::{admit, admit_borrowed, keep};

@@ -7,15 +7,13 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 
 use crate::comm::Core;
-use crate::guard::Exposure;
 use crate::memory::Kept;
-use crate::{Comm, Error, Result, quirks};
+use crate::{Comm, Error, Result};
 
 pub(super) struct Member {
     pub comm: Comm,
     /// Which of the comm's graphs this is.
     pub number: u64,
-    pub exposure: Exposure,
 }
 
 pub(super) struct Recording {
@@ -45,14 +43,9 @@ impl Recording {
         OPEN.try_with(RefCell::take).ok().flatten()
     }
 
-    pub fn with<T>(visit: impl FnOnce(&mut Self) -> T) -> Option<T> {
+    fn with<T>(visit: impl FnOnce(&mut Self) -> T) -> Option<T> {
         let visited = OPEN.try_with(|open| open.borrow_mut().as_mut().map(visit));
         visited.ok().flatten()
-    }
-
-    fn member(&mut self, core: &Core) -> Option<&mut Member> {
-        let mut members = self.members.iter_mut();
-        members.find(|member| std::ptr::eq(&*member.comm.core, core))
     }
 }
 
@@ -68,7 +61,12 @@ pub(crate) fn admit(call: &'static str, core: &Core, stream: &Arc<CudaStream>) -
             return Err(Error::Capturing { call });
         }
         let stranger = || Error::invalid(call, "the capture was not begun with this comm");
-        open.member(core).map(drop).ok_or_else(stranger)
+        let is_its = |member: &Member| std::ptr::eq(&*member.comm.core, core);
+        open.members
+            .iter()
+            .any(is_its)
+            .then_some(())
+            .ok_or_else(stranger)
     });
     admitted.unwrap_or(Err(Error::Capturing { call }))
 }
@@ -85,18 +83,4 @@ pub(crate) fn admit_borrowed(call: &'static str, argument: &'static str) -> Resu
 
 pub(crate) fn keep(buffer: Kept) {
     Recording::with(|open| open.buffers.push(buffer));
-}
-
-/// Notes one of NCCL's operations on a comm that has peers.
-pub(crate) fn expose(core: &Core, mut exposure: Exposure) {
-    if quirks::registers_in_graphs() {
-        (exposure.has_registered, exposure.could_overrun) = (true, true);
-    }
-    if exposure.is_exposed() {
-        Recording::with(|open| {
-            let member = open.member(core)?;
-            member.exposure = member.exposure.and(exposure);
-            Some(())
-        });
-    }
 }

@@ -1,158 +1,162 @@
-//! What a launch on exposed memory must wait for, if anything.
+//! Choosing the one shape of call for which a connection uses registrations.
+//!
+//! All ranks must switch at the same call, so the choice depends on nothing but the calls.
 
 use std::collections::BTreeMap;
 
-use nccl_host::{Call, CallKind, Mark};
+use nccl_host::{CallKind, Mark};
 
 use super::Twins;
-use super::forecast::Forecast;
-use crate::Result;
-use crate::comm::Core;
 
-/// Foreseen calls after a surprise before registrations are used again. All ranks must switch at
-/// the same call, so it cannot depend on when they hear from each other. By then they have heard.
-const PROBATION: u32 = 128;
+/// NCCL sends smaller calls through its own buffers anyway.
+const SMALLEST_BYTES: usize = 64 << 10;
+/// The first shape to come this often is chosen.
+const SIGHTINGS: u32 = 32;
+/// It then comes this often more before it is used. By then the ranks have heard from each other.
+const PROBATION: u32 = 96;
 
-/// How peers can reach into the memory of a launch.
-#[derive(Clone, Copy, Default, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Exposure {
-    pub has_registered: bool,
-    pub has_windows: bool,
-    /// A peer's call that differs could reach outside the memory, even if it is a small one.
-    pub could_overrun: bool,
-    /// Its ranks' buffers differ in size, and so may what they make of `could_overrun`.
-    pub is_lopsided: bool,
-    /// It uses the connections of sends and receives, whose order no forecast of collectives knows.
-    pub has_sends: bool,
-}
+/// A call's kind and size in bytes.
+type Shape = (CallKind, usize);
 
-impl Exposure {
-    pub fn is_exposed(self) -> bool {
-        self.has_registered || self.has_windows
-    }
-
-    pub fn and(self, other: Self) -> Self {
-        Self {
-            has_registered: self.has_registered || other.has_registered,
-            has_windows: self.has_windows || other.has_windows,
-            could_overrun: self.could_overrun || other.could_overrun,
-            is_lopsided: self.is_lopsided || other.is_lopsided,
-            has_sends: self.has_sends || other.has_sends,
-        }
-    }
-}
-
-/// On what terms a launch may go ahead.
+/// On what terms a call may be launched.
+#[derive(Debug, PartialEq)]
 #[must_use]
 pub(crate) enum Clearance {
-    Free,
-    /// Once the peers have matched the calls up to the mark.
-    After(Mark),
-    /// At the buffers' twin addresses. A later launch will need the peers to have matched the mark.
-    Unregistered(Option<Mark>),
+    /// With its registrations, once the peers have matched the calls up to the mark.
+    Direct(Mark),
+    /// At its twin addresses. If there is a mark, a later call will need the peers to have matched it.
+    Hidden(Option<Mark>),
 }
 
-impl Clearance {
-    /// Waits as need be, and says whether NCCL may be shown the registrations.
-    pub fn obtain(self, call: &'static str, core: &Core) -> Result<bool> {
-        match self {
-            Self::Free => Ok(true),
-            Self::After(mark) => core.await_agreement(call, mark).map(|()| true),
-            Self::Unregistered(needed) => {
-                needed.iter().for_each(|mark| core.channel.request(mark));
-                Ok(false)
-            }
-        }
+/// Calls that share connections, and that all their ranks see in the same order.
+enum Lane {
+    /// The commonest shapes so far.
+    Counting([(Option<Shape>, u32); 16]),
+    Chosen {
+        shape: Shape,
+        at: Mark,
+        uses: u32,
+    },
+}
+
+impl Default for Lane {
+    fn default() -> Self {
+        Self::Counting(Default::default())
     }
-}
-
-/// Calls that all their ranks see in the same order.
-#[derive(Default)]
-struct Lane {
-    forecast: Forecast,
-    surprise: Mark,
-    since_surprise: u32,
 }
 
 impl Lane {
-    fn observe(&mut self, call: u64, now: &Mark) -> &Self {
-        if self.forecast.observe(call) {
-            self.since_surprise = self.since_surprise.saturating_add(1);
-        } else {
-            (self.surprise, self.since_surprise) = (now.clone(), 0);
-        }
-        self
-    }
-
-    fn after_surprise(&self) -> Clearance {
-        Clearance::After(self.surprise.clone())
-    }
-
-    fn without_waiting(&self) -> Clearance {
-        match self.since_surprise {
-            PROBATION.. => self.after_surprise(),
-            calls => {
-                Clearance::Unregistered((calls == PROBATION / 2).then(|| self.surprise.clone()))
+    fn admit(&mut self, call: Shape, now: &Mark, is_captured: bool) -> Clearance {
+        if let Self::Counting(tallies) = self {
+            let best = tallies
+                .iter_mut()
+                .min_by_key(|(shape, count)| (*shape != Some(call), *count));
+            let tally = best.expect("there are some");
+            *tally = (
+                Some(call),
+                if tally.0 == Some(call) {
+                    tally.1 + 1
+                } else {
+                    1
+                },
+            );
+            if tally.1 == SIGHTINGS || is_captured {
+                *self = Self::Chosen {
+                    shape: call,
+                    at: now.clone(),
+                    uses: 0,
+                };
             }
+        }
+        match self {
+            Self::Chosen { shape, at, uses } if *shape == call => match *uses {
+                // A graph is compared before it can run.
+                _ if is_captured => Clearance::Direct(Mark::default()),
+                PROBATION => Clearance::Direct(at.clone()),
+                _ => {
+                    *uses += 1;
+                    Clearance::Hidden((*uses == PROBATION / 2).then(|| at.clone()))
+                }
+            },
+            _ => Clearance::Hidden(None),
         }
     }
 }
 
-/// One comm's lanes. Each method takes `now`, the mark of the launch's own calls.
+/// One comm's lanes.
 #[derive(Default)]
 pub(crate) struct Guard {
     pub twins: Twins,
-    collectives: Option<Lane>,
+    /// NCCL is sure to use a symmetric kernel for each call on windows that it has one for.
+    pub is_always_symmetric: bool,
+    collectives: Lane,
     /// By peer, and whether they are sends.
-    transfers: BTreeMap<(u32, bool), Lane>,
-    /// A peer may launch a large collective unchecked, so small ones are not harmless any more.
-    collectives_may_race: bool,
-    /// The same for sends and receives.
-    transfers_may_race: bool,
+    transfers: BTreeMap<(usize, bool), Lane>,
 }
 
 impl Guard {
-    /// For all the collectives of one launch, which `digest` stands for: NCCL reorders them.
-    pub fn collectives(&mut self, digest: u64, exposure: Exposure, now: &Mark) -> Clearance {
-        if exposure.has_windows {
-            return self.in_place(digest, exposure, now);
-        }
-        if exposure.has_sends {
-            return Clearance::Unregistered(None);
-        }
-        self.collectives_may_race = true;
-        let lane = self.collectives.get_or_insert_default();
-        lane.observe(digest, now).without_waiting()
+    /// For a call that NCCL could make straight on registered memory. `now` is its own mark.
+    pub fn admit(
+        &mut self,
+        kind: CallKind,
+        peer: usize,
+        bytes: usize,
+        now: &Mark,
+        is_captured: bool,
+    ) -> Clearance {
+        let lane = match kind {
+            _ if bytes < SMALLEST_BYTES => return Clearance::Hidden(None),
+            CallKind::Send | CallKind::Recv => self
+                .transfers
+                .entry((peer, kind == CallKind::Send))
+                .or_default(),
+            _ => &mut self.collectives,
+        };
+        lane.admit((kind, bytes), now, is_captured)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    fn is_direct(guard: &mut Guard, kind: CallKind, bytes: usize, is_captured: bool) -> bool {
+        let clearance = guard.admit(kind, 1, bytes, &Mark::default(), is_captured);
+        matches!(clearance, Clearance::Direct(_))
     }
 
-    /// For collectives, or a graph, whose addresses cannot be changed.
-    pub fn in_place(&mut self, digest: u64, exposure: Exposure, now: &Mark) -> Clearance {
-        if exposure.has_sends {
-            let may_race = self.transfers_may_race || self.collectives_may_race;
-            return match exposure.could_overrun || may_race {
-                true => Clearance::After(now.clone()),
-                false => Clearance::Free,
-            };
-        }
-        let lane = self.collectives.get_or_insert_default();
-        let lane = lane.observe(digest, now);
-        if exposure.could_overrun && exposure.is_lopsided {
-            return Clearance::After(now.clone());
-        }
-        self.collectives_may_race |= exposure.could_overrun;
-        match self.collectives_may_race {
-            true => lane.after_surprise(),
-            false => Clearance::Free,
+    #[test]
+    fn a_loop_s_commonest_large_call_is_direct_from_its_128th_time() {
+        let mut guard = Guard::default();
+        for time in 1..200 {
+            assert!(!is_direct(&mut guard, CallKind::AllReduce, 4, false));
+            assert!(!is_direct(
+                &mut guard,
+                CallKind::Broadcast,
+                time << 20,
+                false
+            ));
+            for kind in [CallKind::AllGather, CallKind::Send, CallKind::Recv] {
+                assert_eq!(is_direct(&mut guard, kind, 1 << 20, false), time >= 128);
+            }
         }
     }
 
-    /// For a send or a receive of a registered buffer.
-    pub fn transfer(&mut self, call: &Call, now: &Mark) -> Clearance {
-        self.transfers_may_race = true;
-        let lane = self
-            .transfers
-            .entry((call.peer, call.kind == CallKind::Send));
-        let lane = lane.or_default().observe(call.fingerprint(0), now);
-        lane.without_waiting()
+    #[test]
+    fn no_lane_ever_has_two_direct_shapes() {
+        for seed in 0..100 {
+            let (mut random, mut guard) = (fastrand::Rng::with_seed(seed), Guard::default());
+            let mut direct = HashSet::new();
+            for _ in 0..3000 {
+                let kind = [CallKind::AllReduce, CallKind::AllGather][random.usize(..2)];
+                let bytes = random.usize(1..4) << 20;
+                if is_direct(&mut guard, kind, bytes, random.usize(..500) == 0) {
+                    direct.insert((kind, bytes));
+                }
+            }
+            assert_eq!(direct.len(), 1, "seed {seed}");
+        }
     }
 }

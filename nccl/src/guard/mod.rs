@@ -1,23 +1,16 @@
-//! Keeping ranks that disagree from overrunning each other's memory.
+//! Keeping NCCL's kernels from overrunning a peer's registered buffers and windows.
 //!
-//! A peer writes straight into registered memory and windows, as many elements as its own call has,
-//! and nothing can stop a kernel once it is queued. So such a kernel is queued only if its call is
-//! known to match. That need not mean waiting for the peers, because programs repeat themselves:
+//! Such a kernel takes an address from a mailbox on each connection, and writes there as much as its
+//! own call has. It gets the address of another call if the ranks disagree, and also if a peer's
+//! kernels were aborted and left theirs behind. Nothing can stop a kernel once it is queued.
 //!
-//! - Ranks whose calls have matched so far make the same `forecast` of the next one.
-//! - A rank that makes the foreseen call launches it at once.
-//! - A rank that makes another launches nothing that peers write into until that call has matched.
-//!   Registered buffers go by their `twin` addresses meanwhile, which NCCL takes for plain memory.
-//!   Other calls wait.
-//!
-//! NCCL also needs both ends of a connection to be registered, or neither. Calls that cannot promise
-//! that always go by their twins.
-//!
-//! Any two kernels that write into each other's memory are thus both foreseen, or both compared.
+//! So on each connection NCCL is shown registrations for calls of only one kind and size, which the
+//! ranks have agreed on: see `lanes`. Any address in the mailbox then has room for any kernel that
+//! takes it. All other calls go by the `twin` addresses of their buffers, which NCCL takes for plain
+//! memory. Symmetric kernels need neither, as they stay within windows of equal sizes.
 
-mod forecast;
 mod lanes;
 mod twin;
 
-pub(crate) use lanes::{Exposure, Guard};
+pub(crate) use lanes::{Clearance, Guard};
 use twin::Twins;

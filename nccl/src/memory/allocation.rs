@@ -41,8 +41,6 @@ pub(crate) trait Tie: Send + Sync {
 pub(crate) struct Allocation {
     pub address: u64,
     pub bytes: usize,
-    /// Unused bytes after the end.
-    pub slack: usize,
     pub context: Arc<CudaContext>,
     pub ties: Vec<Box<dyn Tie>>,
     /// Ties that came when it was shared, and that make no difference to its uses.
@@ -56,26 +54,24 @@ pub(crate) struct Allocation {
 }
 
 impl Allocation {
-    pub fn new(context: &Arc<CudaContext>, bytes: usize, slack: usize) -> Result<Self> {
+    pub fn new(context: &Arc<CudaContext>, bytes: usize) -> Result<Self> {
         let nccl = library::load()?;
         cuda::require_primary("alloc", context)?;
         cuda::bind(context)?;
         let address = if bytes == 0 {
             0
         } else {
-            allocate(nccl, bytes + slack)?
+            allocate(nccl, bytes)?
         };
         background::guard_exit();
-        let mut allocation = Self::adopt(context, address, bytes, move || {
+        Ok(Self::adopt(context, address, bytes, move || {
             if address != 0
                 // SAFETY: the address came from `ncclMemAlloc`, and nothing uses it any more.
                 && let Err(refusal) = unsafe { call!(nccl, ncclMemFree(address as _)) }
             {
                 log::warn(refusal.explain(nccl, None));
             }
-        });
-        allocation.slack = slack;
-        Ok(allocation)
+        }))
     }
 
     /// Takes charge of memory that `free` frees.
@@ -89,7 +85,6 @@ impl Allocation {
         Self {
             address,
             bytes,
-            slack: 0,
             context: context.clone(),
             ties: Vec::new(),
             late_ties: Mutex::default(),

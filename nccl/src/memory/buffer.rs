@@ -33,12 +33,12 @@ pub enum Local {}
 impl<T: Element> Buffer<T> {
     /// Allocates `len` elements on the GPU of `stream`, and zeroes them on that stream.
     pub fn zeros(stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
-        Self::allocate(stream, len, 0)
+        Self::allocate(stream, len)
     }
 
     /// Allocates a buffer on the GPU of `stream`, and copies `values` into it on that stream.
     pub fn from_host(stream: &Arc<CudaStream>, values: &[T]) -> Result<Self> {
-        Self::filled(stream, values.len(), 0, |address, _| {
+        Self::filled(stream, values.len(), |address, _| {
             // SAFETY: the allocation is that long, and the driver stages pageable memory before it returns.
             unsafe { result::memcpy_htod_async(address, values, stream.cu_stream()) }
         })
@@ -47,10 +47,11 @@ impl<T: Element> Buffer<T> {
     /// Registers it with `comm`, so that NCCL can skip its staging copies. The buffer then keeps the
     /// comm alive. Register before splitting: the parts share the registration.
     ///
-    /// All ranks of a call must pass registered buffers, or none. Peers write straight into them, so
-    /// NCCL is shown the registration only for calls that are known to match: those in a graph, and
-    /// those of a loop that has repeated itself for 128 calls. It does nothing where NCCL's allocator
-    /// lacks CUDA's virtual memory, as under `NCCL_CUMEM_ENABLE=0`.
+    /// All ranks of a call must pass registered buffers, or none. Peers write straight into them, which
+    /// is safe for only one size of call on each connection. So the gain is for one kind and size of
+    /// collective on each comm, and one size of transfer to each peer: the first of 64 KiB or more to be
+    /// captured in a graph or to come 32 times, and outside graphs from its 128th call. It does nothing
+    /// where NCCL's allocator lacks CUDA's virtual memory, as under `NCCL_CUMEM_ENABLE=0`.
     #[doc(alias = "ncclCommRegister", alias = "ncclCommDeregister")]
     pub fn register(&mut self, comm: &Comm) -> Result<()> {
         comm.core.channel.require_peers("register")?;
@@ -84,10 +85,10 @@ impl<T: Element> Buffer<T> {
 }
 
 impl<T: Element, K> Buffer<T, K> {
-    /// Zeros, with `slack` more bytes after them that nothing uses.
-    pub(crate) fn allocate(stream: &Arc<CudaStream>, len: usize, slack: usize) -> Result<Self> {
+    /// Zeros, under any marker.
+    pub(crate) fn allocate(stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
         // SAFETY: the allocation is that long.
-        Self::filled(stream, len, slack, |address, bytes| unsafe {
+        Self::filled(stream, len, |address, bytes| unsafe {
             result::memset_d8_async(address, 0, bytes, stream.cu_stream())
         })
     }
@@ -96,12 +97,11 @@ impl<T: Element, K> Buffer<T, K> {
     fn filled(
         stream: &Arc<CudaStream>,
         len: usize,
-        slack: usize,
         fill: impl FnOnce(u64, usize) -> Result<(), DriverError>,
     ) -> Result<Self> {
         let bytes = byte_size("alloc", "len", len, size_of::<T>())?;
         cuda::prepare("alloc", stream)?;
-        let allocation = Allocation::new(stream.context(), bytes, slack)?;
+        let allocation = Allocation::new(stream.context(), bytes)?;
         if bytes > 0 {
             fill(allocation.address, bytes)?;
         }

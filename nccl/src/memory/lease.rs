@@ -176,8 +176,6 @@ pub trait Writable: Readable {
 pub struct Lease<'a> {
     pub(crate) address: u64,
     pub(crate) place: Place,
-    /// Unused bytes after the end of the allocation.
-    pub(crate) slack: usize,
     pub(crate) hold: Hold<'a>,
 }
 
@@ -208,7 +206,6 @@ impl<'a> Lease<'a> {
         Self {
             address,
             place: Place::Plain,
-            slack: 0,
             hold: Hold(ManuallyDrop::new(release)),
         }
     }

@@ -133,7 +133,7 @@ impl<'a> Span<'a> {
             // SAFETY: the caller's promise.
             unsafe { self.lease_on(usage.call, usage.stream, access) }?
         };
-        (lease.place, lease.slack) = (allocation.place(usage.core, self.address), allocation.slack);
+        lease.place = allocation.place(usage.core, self.address);
         Ok(lease)
     }
 

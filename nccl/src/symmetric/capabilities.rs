@@ -114,6 +114,31 @@ impl<'a> Step<'a> {
             .get_or_init(|| Capabilities { lsa, multimem, gin }))
     }
 
+    fn has_multicast(&self) -> Result<bool> {
+        let device = self.comm.context().cu_device();
+        Ok(nccl_sys::probe_driver()?.attribute(device, MULTICAST_SUPPORTED) == Some(1))
+    }
+
+    /// Tells the guard if NCCL will never fall back from a symmetric kernel. That takes one LSA team
+    /// whose GPUs all have NVLink to each other, which is known only of one GPU and of an NVSwitch.
+    #[track_caller]
+    pub(super) fn foresee_symmetric_kernels(&self) -> Result<()> {
+        let core = &self.comm.core;
+        if !core.uses_symmetric_kernels() {
+            return Ok(());
+        }
+        let is_sure = || {
+            let is_linked =
+                core.acquaintance.ranks_on_gpu as usize == core.size || self.has_multicast()?;
+            let is_one_team = self.comm.lsa_team()?.size() == core.size;
+            Ok(is_linked && is_one_team && environment::get("NCCL_SYM_KERNEL").is_none())
+        };
+        let all: Vec<bool> =
+            core.collecting(gather(&core.channel, self.call, &self.agree(is_sure())?))?;
+        core.enter()?.guard.is_always_symmetric = !all.contains(&false);
+        Ok(())
+    }
+
     fn query(&self, nccl: &v2_32::Functions) -> Result<[Support; 3]> {
         let core = &self.comm.core;
         let mut properties = v2_32::ncclCommProperties::initializer();
@@ -147,10 +172,7 @@ impl<'a> Step<'a> {
             }
         }
         // The same test as NCCL's.
-        let multicast = nccl_sys::probe_driver()?
-            .attribute(self.comm.context().cu_device(), MULTICAST_SUPPORTED)
-            == Some(1);
-        let multimem = multicast
+        let multimem = self.has_multicast()?
             && environment::switch("NCCL_NVLS_ENABLE") != Some(false)
             && self.comm.lsa_team()?.size() > 1;
         Ok([

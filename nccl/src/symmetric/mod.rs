@@ -25,5 +25,5 @@ pub(crate) use layout::RawDevComm;
 pub(crate) use registry::Registry;
 pub use requirements::Requirements;
 pub use team::Team;
+pub(crate) use window::WindowHandle;
 pub use window::{Symmetric, Window, WindowSource, WindowTarget};
-pub(crate) use window::{WINDOW_SLACK, WindowHandle};

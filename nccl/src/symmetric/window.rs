@@ -10,8 +10,6 @@ use crate::memory::{Allocation, Usage, byte_size};
 use crate::{Buffer, Comm, DeviceMemory, Element, Error, Result, Source, Target, cuda};
 
 const CALL: &str = "window";
-/// Room after each of our windows, so that no collective this small can run out of one.
-pub(crate) const WINDOW_SLACK: usize = 1 << 20;
 pub(super) const NO_SYMMETRIC_MEMORY: &str = "this comm has no symmetric memory, which takes peer access \
     between each node's GPUs, CUDA's virtual memory management (NCCL_CUMEM_ENABLE), NCCL_WIN_ENABLE \
     and, across nodes from NCCL 2.29, GIN";
@@ -239,8 +237,7 @@ impl Step<'_> {
         len: usize,
     ) -> Result<(Buffer<T, K>, WindowHandle)> {
         let window = self.agree(
-            require_elements(len)
-                .and_then(|()| Buffer::allocate(self.comm.stream_ref(), len, WINDOW_SLACK)),
+            require_elements(len).and_then(|()| Buffer::allocate(self.comm.stream_ref(), len)),
         )?;
         let base = window.address();
         self.register(window, base)
@@ -306,6 +303,7 @@ impl Step<'_> {
         match registered {
             Ok(Some((object, handle))) => {
                 window.tie(Box::new(self.admit(object)));
+                self.foresee_symmetric_kernels()?;
                 Ok((window, handle))
             }
             Ok(None) => Err(Error::unsupported(CALL, NO_SYMMETRIC_MEMORY)),

@@ -282,8 +282,10 @@ pub fn stalled_thread(ranks: usize) -> Result<()> {
         .timeout(Duration::from_secs(5))
         .symmetric_kernels(true);
     on_threads(ranks, &config, |comm| {
-        let mut window = comm.window(1024)?;
-        checked_sum(comm, &mut window)?;
+        // NCCL has symmetric kernels only for sums of floats.
+        let mut window = comm.window::<f32>(1024)?;
+        comm.all_reduce_in_place(&mut window, Op::Sum)?;
+        comm.wait()?;
         comm.exchange(&[])?;
         if comm.rank() + 1 == ranks {
             // Its call is made, and so the peers' kernels run, but its own is held up.

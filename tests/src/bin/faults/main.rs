@@ -44,7 +44,12 @@ enum Scenario {
     /// The last rank makes a call that differs
     Disagree { what: disagreement::What },
     /// Two ranks that are threads disagree on a call that writes straight into the other's memory
-    Overrun { call: overrun::Call },
+    Overrun {
+        call: overrun::Call,
+        /// They agree, but one runs its calls only after the other has been aborted
+        #[arg(long)]
+        late: bool,
+    },
     /// A seeded fault at a seeded moment
     Schedule { seed: u64 },
     /// Healthy work that must raise no alarm and leak nothing
@@ -66,7 +71,7 @@ fn main() -> Result<()> {
         Scenario::Mesh => loss::mesh(),
         Scenario::StalledThread { ranks } => loss::stalled_thread(ranks),
         Scenario::Disagree { what } => disagreement::run(what),
-        Scenario::Overrun { call } => overrun::run(call),
+        Scenario::Overrun { call, late } => overrun::run(call, late),
         Scenario::Schedule { seed } => schedule::run(seed),
         Scenario::Endure { work, rounds } => endurance::run(work, rounds),
     }

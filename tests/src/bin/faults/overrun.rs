@@ -1,9 +1,10 @@
-//! Jobs whose ranks disagree on memory that they write into directly, after a long agreement.
+//! Jobs that fail, after a long agreement, in calls on memory that ranks write into directly.
 
 use std::sync::Barrier;
 
 use anyhow::{Result, ensure};
 use nccl::{Buffer, Comm, Config, Op};
+use nccl_tests::gpu::stall;
 use nccl_tests::report::Report;
 
 use crate::{failure_of, on_threads};
@@ -12,31 +13,39 @@ use crate::{failure_of, on_threads};
 const SMALL: usize = 1 << 19;
 const LARGE: usize = 4 * SMALL;
 const UNTOUCHED: u32 = 0x600d;
-/// Enough for the library to stop checking a call beforehand.
+/// Enough for the library to let NCCL use the registration.
 const AGREED_CALLS: usize = 140;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Call {
     AllReduce,
+    Broadcast,
     Transfer,
     Window,
     Replay,
 }
 
 /// Both ranks repeat the large call. Then rank 1 makes the small one, and goes on as before.
-pub fn run(call: Call) -> Result<()> {
+/// If `late`, both make the same calls, but rank 1 is aborted through them before rank 0 starts.
+pub fn run(call: Call, late: bool) -> Result<()> {
     let both = Barrier::new(2);
     on_threads(2, &Config::new(), |comm| {
         if let Call::Window = call {
-            return disagree(comm, call, comm.window(3 * LARGE)?, &both);
+            return go_wrong(comm, call, late, comm.window(3 * LARGE)?, &both);
         }
         let mut memory = comm.alloc(3 * LARGE)?;
         memory.register(comm)?;
-        disagree(comm, call, memory, &both)
+        go_wrong(comm, call, late, memory, &both)
     })
 }
 
-fn disagree<K>(comm: &Comm, call: Call, memory: Buffer<u32, K>, both: &Barrier) -> Result<()> {
+fn go_wrong<K>(
+    comm: &Comm,
+    call: Call,
+    late: bool,
+    memory: Buffer<u32, K>,
+    both: &Barrier,
+) -> Result<()> {
     // NCCL writes straight into the output of an all-reduce only if that is not in place.
     let mut parts = memory
         .split(&[LARGE, 2 * LARGE])
@@ -52,9 +61,9 @@ fn disagree<K>(comm: &Comm, call: Call, memory: Buffer<u32, K>, both: &Barrier) 
         );
         graphs.push(comm.capture((), |on, ()| on.all_reduce(&input, &mut part, Op::Max))?);
     }
-    let (stream, own) = (comm.stream(), UNTOUCHED + 1 - comm.rank() as u32);
-    stream.memcpy_htod(&vec![own; 2 * LARGE], &mut values)?;
-    stream.memcpy_htod(&vec![own; LARGE], &mut input)?;
+    let stream = comm.stream();
+    stream.memcpy_htod(&vec![UNTOUCHED; 2 * LARGE], &mut values)?;
+    stream.memcpy_htod(&vec![1; LARGE], &mut input)?;
     both.wait();
     let mut make = |which: usize| -> Result<()> {
         let mut part = values.slice_mut(ranges[which].clone())?;
@@ -62,23 +71,36 @@ fn disagree<K>(comm: &Comm, call: Call, memory: Buffer<u32, K>, both: &Barrier) 
             Call::AllReduce | Call::Window => {
                 comm.all_reduce(&input.slice(..part.len())?, &mut part, Op::Max)
             }
-            Call::Transfer if comm.rank() == 0 => comm.send(&part, 1),
+            Call::Broadcast => comm.broadcast(&input.slice(..part.len())?, &mut part, 0),
+            Call::Transfer if comm.rank() == 0 => comm.send(&input.slice(..part.len())?, 1),
             Call::Transfer => comm.recv(&mut part, 0),
             Call::Replay => graphs[which].replay(),
         }?)
     };
-    (0..AGREED_CALLS).try_for_each(|_| make(0))?;
+    let round: &[usize] = if late { &[0, 1] } else { &[0] };
+    round
+        .repeat(AGREED_CALLS)
+        .into_iter()
+        .try_for_each(&mut make)?;
     comm.wait()?;
     both.wait();
 
-    let differed = [comm.rank(), 0, 0].into_iter().try_for_each(make);
+    if late && comm.rank() == 0 {
+        stall(&stream, 1500);
+    }
+    let last = if late { [0, 0, 1] } else { [comm.rank(), 0, 0] };
+    let differed = last[usize::from(late)..].iter().copied().try_for_each(make);
+    if late {
+        both.wait();
+        comm.abort();
+    }
     let error = failure_of(differed.and_then(|()| Ok(comm.wait()?)))?;
     Report::print(comm.rank(), "named", error);
     stream.synchronize()?;
     both.wait();
     let beyond = stream.clone_dtoh(&values.slice(LARGE + SMALL..)?)?;
     ensure!(
-        beyond.iter().all(|&value| value == own),
+        beyond.iter().all(|&value| value == UNTOUCHED),
         "WRONG RESULT: an overrun"
     );
     Report::print(comm.rank(), "intact", "");

@@ -7,8 +7,8 @@ use crate::{neighbours, rank_sum, twin};
 
 crate::cases![
     registered_calls_wait_for_no_peer,
-    a_loop_is_right_before_and_after_it_is_foreseen,
-    a_repeated_large_call_on_a_window_waits_for_no_peer,
+    a_loop_is_right_before_and_after_it_goes_direct,
+    calls_on_a_window_wait_for_no_peer,
     calls_with_only_one_exposed_side_are_right,
 ];
 
@@ -58,7 +58,7 @@ fn registered_calls_wait_for_no_peer(aside: &Comm) -> Result<()> {
     ahead_of_the_others(&comm, aside, calls)
 }
 
-fn a_loop_is_right_before_and_after_it_is_foreseen(aside: &Comm) -> Result<()> {
+fn a_loop_is_right_before_and_after_it_goes_direct(aside: &Comm) -> Result<()> {
     let comm = twin(aside)?;
     let mut buffers = registered(&comm)?;
     for (calls, len) in [(1, LEN), (130, LEN), (2, LEN), (1, LEN - 5), (1, LEN)] {
@@ -81,13 +81,13 @@ fn a_loop_is_right_before_and_after_it_is_foreseen(aside: &Comm) -> Result<()> {
     Ok(())
 }
 
-fn a_repeated_large_call_on_a_window_waits_for_no_peer(aside: &Comm) -> Result<()> {
+fn calls_on_a_window_wait_for_no_peer(aside: &Comm) -> Result<()> {
     let comm = twin(aside)?;
     let mut window = comm.window::<u32>(LEN)?;
-    let mut call = || Ok(comm.all_reduce_in_place(&mut window, Op::Max)?);
-    call()?;
+    let mut call = |len| Ok(comm.all_reduce_in_place(&mut window.slice_mut(..len)?, Op::Max)?);
+    call(LEN)?;
     comm.wait()?;
-    ahead_of_the_others(&comm, aside, call)
+    ahead_of_the_others(&comm, aside, || call(LEN - 64))
 }
 
 /// NCCL would take the direct path at only one end of a connection.
