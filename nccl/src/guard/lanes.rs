@@ -29,6 +29,7 @@ pub(crate) enum Clearance {
 }
 
 /// Calls that share connections, and that all their ranks see in the same order.
+#[expect(clippy::large_enum_variant, reason = "a call must not allocate")]
 enum Lane {
     /// The commonest shapes so far.
     Counting([(Option<Shape>, u32); 16]),
