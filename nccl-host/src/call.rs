@@ -141,9 +141,8 @@ impl CallKind {
         )
     }
 
-    /// Whether one rank's part in it differs from the others'.
     #[inline]
-    pub fn has_root(self) -> bool {
+    fn has_root(self) -> bool {
         matches!(
             self,
             Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter
@@ -180,7 +179,7 @@ impl Call {
     /// Equal for calls that match. A send and its receive must also follow the same number of
     /// collectives, their `epoch`.
     #[inline(always)]
-    pub fn fingerprint(&self, epoch: u64) -> u64 {
+    pub(crate) fn fingerprint(&self, epoch: u64) -> u64 {
         let dtype = u64::from(self.dtype);
         match self.kind {
             CallKind::Send | CallKind::Recv => {
