@@ -8,6 +8,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use nccl_cli::{fetch, note};
+use nccl_sys::env_text as variable;
 
 /// Starts and sets up programs that use NCCL
 #[derive(Parser)]
@@ -34,10 +35,4 @@ fn main() -> ExitCode {
         note!("error: {error:#}");
         1
     }))
-}
-
-/// A variable's value without the spaces around it, unless that leaves nothing.
-fn variable(name: &str) -> Option<String> {
-    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
-    (!value.is_empty()).then_some(value)
 }

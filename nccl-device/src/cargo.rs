@@ -13,8 +13,7 @@ pub fn watch_file(path: &Path) {
 /// A variable's value. A blank one counts as unset.
 pub fn variable(name: &str) -> Option<String> {
     watch_variable(name);
-    let value = std::env::var(name).ok()?.trim().to_owned();
-    (!value.is_empty()).then_some(value)
+    nccl_sys::env_text(name)
 }
 
 /// `given`, or else the comma-separated items of a variable.

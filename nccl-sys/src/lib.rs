@@ -43,8 +43,15 @@ pub use library::{Library, load, load_from, load_resident};
 pub use version::{CudaVersion, ParseVersionError, Version};
 
 /// Reads a path from the environment. A blank variable counts as unset.
-fn env_path(name: &str) -> Option<std::path::PathBuf> {
+#[doc(hidden)]
+pub fn env_path(name: &str) -> Option<std::path::PathBuf> {
     let value = std::env::var_os(name)?;
     let value = value.to_str().map_or(&*value, |text| text.trim().as_ref());
     (!value.is_empty()).then(|| value.into())
+}
+
+/// Reads text from the environment, without the spaces around it. A blank variable counts as unset.
+#[doc(hidden)]
+pub fn env_text(name: &str) -> Option<String> {
+    env_path(name).map(|value| value.to_string_lossy().into_owned())
 }

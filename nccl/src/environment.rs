@@ -1,5 +1,7 @@
 //! The process's environment, which is the only way to reach some of NCCL's settings.
 
+pub(crate) use nccl_sys::env_text as get;
+
 /// What lets threads of one process run several ranks on one GPU at once, from NCCL 2.30. That is for
 /// tests and benchmarks. Set them before the process first uses CUDA.
 pub const SHARED_GPU_VARIABLES: [(&str, &str); 5] = [
@@ -9,12 +11,6 @@ pub const SHARED_GPU_VARIABLES: [(&str, &str); 5] = [
     ("CUDA_MODULE_LOADING", "EAGER"),
     ("CUDA_DEVICE_MAX_CONNECTIONS", "32"),
 ];
-
-/// A variable's value without surrounding spaces; an empty one counts as unset.
-pub(crate) fn get(name: &str) -> Option<String> {
-    let value = std::env::var(name).ok()?;
-    Some(value.trim().to_owned()).filter(|value| !value.is_empty())
-}
 
 /// The value of one of NCCL's on-or-off variables.
 pub(crate) fn switch(name: &str) -> Option<bool> {
