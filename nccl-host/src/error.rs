@@ -73,14 +73,16 @@ pub enum Error {
     AlreadyRecovered,
     /// A restarted rank was not let back in.
     #[error(
-        "restarted rank {rank} was not admitted within {limit:?}: \
-         its job has ended, or does not call `admit`"
+        "restarted rank {rank} was not admitted within {limit:?}: {}",
+        .setback.as_deref().unwrap_or("its job has ended, or does not call `admit`")
     )]
     NotAdmitted {
         /// The rank's number in the job.
         rank: usize,
         /// How long it waited.
         limit: Duration,
+        /// What spoilt the last attempt, if the job made one.
+        setback: Option<String>,
     },
     /// `admit` was called on a comm that restarted ranks cannot find.
     #[error(

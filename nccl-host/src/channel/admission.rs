@@ -111,6 +111,7 @@ impl Channel {
             "wait as rank {}, which only one process may do",
             p.rank
         )))?;
+        let mut setback = None;
         while deadline.left().is_some() {
             let (line, larger) = match Self::await_ticket(&origin, deadline, o) {
                 Err(Error::Failed(_) | Error::Rendezvous(_) | Error::NeverJoined { .. }) => {
@@ -133,10 +134,12 @@ impl Channel {
             {
                 return Err(error);
             }
+            setback = Some(format!("the last attempt ended because {error}"));
         }
         Err(Error::NotAdmitted {
             rank: p.rank,
             limit: o.timeout,
+            setback,
         }
         .into())
     }

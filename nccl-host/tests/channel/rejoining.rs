@@ -174,6 +174,25 @@ fn a_newcomer_that_fails_half_way_leaves_the_members_as_they_were() {
 }
 
 #[test]
+fn a_newcomer_that_is_turned_down_says_why() {
+    let job = Job::new(2, false);
+    let members = lose(job.start(), &[1]);
+    let newcomer = job.restart(1, limited(4000), Ok);
+    eventually(|| {
+        let refuse = |_| Err::<(), _>("there is no room");
+        assert!(
+            members[0]
+                .admit(&patient(), refuse, |_| {})
+                .unwrap()
+                .is_none()
+        );
+        newcomer.is_finished().then_some(())
+    });
+    let error = newcomer.join().unwrap().unwrap_err().to_string();
+    assert!(error.contains("the last attempt ended because"), "{error}");
+}
+
+#[test]
 fn a_newcomer_waits_on_when_a_member_fails_half_way() {
     let job = Job::new(4, false);
     let mut members = lose(job.start(), &[0]);
