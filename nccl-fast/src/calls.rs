@@ -227,6 +227,10 @@ impl<'a> FastOn<'a> {
                 unsafe { engine.list(launch, call, work.arithmetic, &leased) }
             }),
             Some((_, Route::Widened(_))) => {
+                RawLaunch::rehearse(CALL, self.place, |launch| {
+                    let mut all = tensors.iter_mut();
+                    all.try_for_each(|tensor| launch.write("tensors", *tensor).map(drop))
+                })?;
                 for tensor in tensors {
                     self.all_reduce_in_place(tensor, op)?;
                 }

@@ -61,6 +61,11 @@ impl FastOn<'_> {
         let route = self.route(&work, work.bytes(), || operands.lie_in_windows(self.place));
         let site = Location::caller();
         if !matches!(route, Route::Ours(..)) {
+            RawLaunch::rehearse(CALL, self.place, |launch| {
+                launch.read("send", send).and(launch.write("recv", recv))?;
+                launch.write("residual", residual)?;
+                launch.read("weight", weight).map(drop)
+            })?;
             self.all_reduce(send, recv, Op::Sum)?;
         }
         RawLaunch::with(CALL, self.place, |launch| {

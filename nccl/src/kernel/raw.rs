@@ -131,6 +131,26 @@ impl<'a> RawLaunch<'a> {
         attendance.end(launched)
     }
 
+    /// Refuses the memory that `lease` leases, if a launch would. Work of several launches calls it
+    /// first, so that a bad argument changes nothing.
+    pub fn rehearse(
+        call: &'static str,
+        place: OnStream<'a>,
+        lease: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        Self::with(call, place, |launch| {
+            lease(launch).and_then(|()| launch.require_apart())
+        })
+    }
+
+    #[inline]
+    fn require_apart(&mut self) -> Result<()> {
+        match self.may_alias {
+            true => check_ranges(self.usage.call, &mut self.ranges),
+            false => Ok(()),
+        }
+    }
+
     /// Whether the work goes into a graph.
     #[inline]
     pub fn is_captured(&self) -> bool {
@@ -195,9 +215,7 @@ impl<'a> RawLaunch<'a> {
         launch: impl FnOnce(sys::CUstream) -> Result<(), DriverError>,
     ) -> Result<()> {
         let usage = self.usage;
-        if self.may_alias {
-            check_ranges(usage.call, &mut self.ranges)?;
-        }
+        self.require_apart()?;
         let mut order = dev.map(DevComm::order);
         let in_order = order.as_mut().map(|order| order.nccl_write(usage, "dev"));
         let _in_order = in_order.transpose()?;

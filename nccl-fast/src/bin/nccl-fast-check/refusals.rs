@@ -1,10 +1,13 @@
 //! Bad arguments, which leave the comm usable, and the failures that end it.
 
 use std::fmt::Debug;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use nccl::{AsDType, Comm, DType, Op};
+use nccl::cudarc::driver::CudaStream;
+use nccl::half::f16;
+use nccl::{Access, AsDType, Comm, DType, DeviceMemory, Op};
 use nccl_fast::{Algorithm, Buckets, Fast, Options};
 
 use crate::{meet, say};
@@ -15,6 +18,54 @@ fn refused(result: nccl::Result<impl Debug>, words: &str) -> Result<()> {
         Err(error) => ensure!(error.to_string().contains(words), "{error} lacks {words:?}"),
     }
     Ok(())
+}
+
+/// Memory whose owner will not lend it, which is found out only when it is leased.
+struct Withheld(usize);
+
+// SAFETY: it is never acquired, so its address is never used.
+unsafe impl DeviceMemory for Withheld {
+    type Element = f16;
+
+    fn dtype(&self) -> DType {
+        DType::F16
+    }
+
+    fn address(&self) -> u64 {
+        0
+    }
+
+    fn len(&self) -> usize {
+        8
+    }
+
+    fn device(&self) -> usize {
+        self.0
+    }
+
+    fn acquire(&self, _: &Arc<CudaStream>, _: Access) -> nccl::Result<()> {
+        let (call, reason) = ("acquire", "it is withheld".to_owned());
+        Err(nccl::Error::Invalid { call, reason })
+    }
+
+    fn release(&self, _: &Arc<CudaStream>, _: Access) {}
+}
+
+fn a_refused_call_changes_nothing(fast: &Fast) -> Result<()> {
+    let comm = fast.comm();
+    let (ones, mut recv) = (comm.upload(&[f16::ONE; 8])?, comm.alloc::<f16>(8)?);
+    meet(comm)?;
+    let mut residual = Withheld(comm.device());
+    match fast.all_reduce_rms_norm(&ones, &mut residual, &ones, &mut recv, 0.0) {
+        // The cases have said that the norm cannot run here.
+        Err(nccl::Error::Unsupported { .. }) => {}
+        result => refused(result, "it is withheld")?,
+    }
+    ensure!(
+        comm.download(&recv)? == [f16::ZERO; 8],
+        "`recv` was written"
+    );
+    Ok(meet(comm)?)
 }
 
 pub fn run(fast: &Fast) -> Result<()> {
@@ -42,6 +93,7 @@ pub fn run(fast: &Fast) -> Result<()> {
     refused(norm(4, 0.0), "must be a multiple of 4, but is 6")?;
     refused(norm(0, 0.0), "`weight` must have from 1 to 131072 elements")?;
     refused(norm(3, f32::NAN), "`epsilon` must be finite")?;
+    a_refused_call_changes_nothing(fast)?;
     let mixed = [
         &mut AsDType::new_mut(&mut five, DType::F32)?,
         &mut AsDType::new_mut(&mut recv, DType::F16)?,
