@@ -59,8 +59,8 @@ impl TensorComm {
     /// one that was.
     ///
     /// Prefer a device of `Device::new_cuda_with_stream`. One of `Device::new_cuda` has a stream for
-    /// each thread, and a thread that has used it must call [`wait`](Self::wait) before it ends: one
-    /// that ends with work queued behind a collective can hang for good.
+    /// each thread, and a thread that has used it must call [`wait`](Self::wait) before it ends:
+    /// CUDA's driver can hang a thread that ends while its stream waits for another's work.
     pub fn new(comm: Comm, device: &Device) -> Result<Self> {
         let cuda = cuda(device)?.clone();
         let stream = cuda.cuda_stream();

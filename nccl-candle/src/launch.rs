@@ -131,10 +131,7 @@ impl TensorComm {
                 self.place()
                     .all_to_all_uneven(send, &counts(sent), recv, &counts(received))
             }
-            Collective::SendRecv { to, from } => nccl::group(|g| {
-                g.on(self.place()).send(send, *to)?;
-                g.on(self.place()).recv(recv, *from)
-            }),
+            Collective::SendRecv { to, from } => self.place().send_recv(send, *to, recv, *from),
             Collective::FanOut => Ok(self.stream().memcpy_dtod(send, recv)?),
         }
     }

@@ -10,9 +10,9 @@ use nccl_host::trace::Trace;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The folder that the ranks wrote to: NCCL_RS_TRACE_DIR, or else nccl-trace in the temporary folder
+    /// The folder that the ranks wrote to: NCCL_RS_TRACE_DIR, or else nccl-trace-UID in the temporary folder
     dir: PathBuf,
-    /// Say what happened to every job in the folder, not only the last
+    /// Tell of every failure in the folder, not only the last job's
     #[arg(long)]
     all: bool,
     /// Also write a timeline that ui.perfetto.dev opens

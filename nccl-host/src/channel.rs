@@ -19,7 +19,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{
     Cause, Error, Failure, Mark, Options, Recorder,
     digest::mix,
-    engine::{FLOOD_LIMIT, Kin, Plan, Roster, Status, Step},
+    engine::{FLOOD_LIMIT, Kin, LaneKey, Plan, Roster, Status, Step},
     node::Node,
     rendezvous::{Occasion, check_rank},
     wire::Id,
@@ -331,6 +331,17 @@ impl Channel {
         self.status.confirmed.load(Ordering::Acquire) >= mark.0
             && (self.size() == 1 || self.node.is_fresh())
             && self.status.failure.get().is_none()
+    }
+
+    /// Proposes a value for `lane`. Its ranks all come to hold the first that any of them proposes,
+    /// with no help from their programs. It waits for nobody.
+    pub fn propose(&self, lane: LaneKey, value: u64) {
+        (self.node).with(|engine| engine.propose(self.id, lane, value));
+    }
+
+    /// The value that the ranks of `lane` hold, once this one has heard it.
+    pub fn chosen(&self, lane: LaneKey) -> Option<u64> {
+        self.node.with(|engine| engine.chosen(self.id, lane))
     }
 
     /// Reports that the wait `what` has passed the limit. Within about half a second it finds the

@@ -16,11 +16,14 @@
 
 mod call;
 mod channel;
+mod clock;
 mod digest;
 mod engine;
 mod error;
 mod exit;
 mod failure;
+#[doc(hidden)]
+pub mod log;
 mod net;
 mod node;
 mod options;
@@ -36,6 +39,8 @@ mod wire;
 
 pub use call::{Call, CallKind, Memory, Place};
 pub use channel::Channel;
+pub use clock::Stopwatch;
+pub use engine::LaneKey;
 pub use error::Error;
 pub use exit::leave_all;
 pub use failure::{Cause, Failure, RankCall};

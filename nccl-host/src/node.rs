@@ -17,15 +17,13 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::{
     Cause, Error,
+    clock::{self, LONGEST_GAP},
     engine::{Chore, Engine, FLOOD_LIMIT, Letter},
     net::{Event, FineTimer, Identity, Lobby, Mesh},
     rendezvous::{Deadline, Directory},
     wire,
 };
 
-/// A longer gap between two looks at the clock means that this process was stopped. That time is
-/// not held against the peers, who may have been stopped too.
-const LONGEST_GAP: Duration = Duration::from_millis(500);
 /// Peers act on a failure [`FLOOD_LIMIT`] after sending it, so anyone who has read their sockets
 /// more recently than that knows of it.
 const FRESH: Duration = FLOOD_LIMIT.saturating_sub(Duration::from_millis(50));
@@ -269,6 +267,7 @@ impl Node {
     }
 
     fn serve(&self, poll: &mut Poll, events: &mut Events, patience: Duration) -> io::Result<()> {
+        clock::running_time();
         let began = self.born.elapsed();
         match poll.poll(events, Some(patience)) {
             Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(()),

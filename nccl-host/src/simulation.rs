@@ -13,7 +13,7 @@ use rtrb::{Producer, RingBuffer};
 
 use crate::{
     Call, CallKind, Cause, Memory, Options,
-    engine::{Engine, Kin, Plan, Roster, Step},
+    engine::{Engine, Kin, LaneKey, Plan, Roster, Step},
     net::{Event, Loss, Secret},
     rendezvous::{Directory, Host},
     wire::{self, Body, Frame, Id, Malformed, Message},
@@ -247,6 +247,38 @@ fn the_busiest_rank_of_a_large_job_gets_few_messages() {
     );
 }
 
+#[test]
+fn all_ranks_of_a_lane_hold_one_of_their_proposals() {
+    for (size, seed) in [2, 5, 40]
+        .into_iter()
+        .flat_map(|size| (0..10).map(move |seed| (size, seed)))
+    {
+        let mut network = Network::new(size, seed);
+        let proposers = [(); 3].map(|()| network.random.usize(..size));
+        for rank in proposers {
+            network.with(rank, |it| {
+                it.engine.propose(COMM, LaneKey::Collectives, rank as u64)
+            });
+        }
+        // The sender of this pair proposes nothing, and that of the other is first.
+        network.with(1, |it| it.engine.propose(COMM, LaneKey::From(0), 7));
+        network.with(1, |it| it.engine.propose(COMM, LaneKey::To(0), 8));
+        network.with(0, |it| it.engine.propose(COMM, LaneKey::From(1), 9));
+        network.run(40);
+        let chosen = |rank: usize, lane| network.ranks[rank].as_ref()?.engine.chosen(COMM, lane);
+        let first = chosen(0, LaneKey::Collectives).unwrap();
+        assert!(proposers.contains(&(first as usize)));
+        assert!((0..size).all(|rank| chosen(rank, LaneKey::Collectives) == Some(first)));
+        let pair = |from, to| {
+            [
+                chosen(from, LaneKey::To(to)),
+                chosen(to, LaneKey::From(from)),
+            ]
+        };
+        assert_eq!([pair(0, 1), pair(1, 0)], [[Some(7); 2], [Some(8); 2]]);
+    }
+}
+
 /// Real traffic with every kind of message in it.
 fn corpus(size: usize) -> Vec<(usize, Frame)> {
     let mut network = Network::new(size, 0);
@@ -257,6 +289,9 @@ fn corpus(size: usize) -> Vec<(usize, Frame)> {
     for rank in 0..size {
         network.with(rank, |rank| {
             _ = rank.engine.start_gather(COMM, step, b"part")
+        });
+        network.with(rank, |rank| {
+            rank.engine.propose(COMM, LaneKey::Collectives, 1)
         });
         network.record(rank, CallKind::AllReduce, 1, 0);
         network.record(rank, CallKind::Send, 1, (rank + 1) % size);
@@ -270,7 +305,7 @@ fn corpus(size: usize) -> Vec<(usize, Frame)> {
     network.log
 }
 
-fn mutate(frame: &[u8], random: &mut Rng) -> Vec<u8> {
+pub(crate) fn mutate(frame: &[u8], random: &mut Rng) -> Vec<u8> {
     let mut bytes = frame.to_vec();
     for _ in 0..random.usize(..4) {
         let at = random.usize(4..=bytes.len());
@@ -308,7 +343,7 @@ fn no_bytes_make_the_decoder_or_the_engine_panic() {
             };
             kinds.entry(kind).or_default().push((sender, frame));
         }
-        assert!(kinds.len() >= 12, "{:?}", kinds.keys());
+        assert!(kinds.len() >= 14, "{:?}", kinds.keys());
         for seed in 0..100 {
             let (mut network, mut random) = (Network::new(size, seed), Rng::with_seed(seed));
             let victim = random.usize(..3);

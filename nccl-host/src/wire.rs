@@ -42,6 +42,9 @@ pub(crate) enum Body {
         key: u64,
         parts: Vec<Vec<u8>>,
     },
+    /// A value for the lane, on its way to the rank that decides.
+    Propose(Flow, u64),
+    Chosen(Flow, u64),
     Failed(Box<Failure>),
     /// Every responsive rank within this many hops of the sender knows of the failure.
     Knows {

@@ -91,7 +91,7 @@ impl Config {
         /// How long any call may wait for a peer. The default is `NCCL_RS_TIMEOUT`, in seconds, or 600 s.
         timeout: Duration;
         /// Where the flight recorder is written on a failure. The default is `NCCL_RS_TRACE_DIR`, or
-        /// `nccl-trace` in the temporary folder.
+        /// `nccl-trace-UID` in the temporary folder, with the user's number.
         trace_dir: impl Into<PathBuf>;
         /// How many ranks serve NCCL's bootstrap. The default is one for every 128.
         #[doc(alias = "ncclCommInitRankScalable")]
@@ -129,13 +129,14 @@ impl Config {
         #[doc(alias = "trafficClass")]
         traffic_class: u32;
         /// Lets split children share this comm's connections. They then take turns on the host, and
-        /// aborting or revoking one aborts all.
+        /// aborting or revoking one aborts all. Ranks must call them in the same order, which is not
+        /// checked. Registering a buffer with them gains nothing.
         #[doc(alias = "splitShare")]
         split_share: bool;
         /// Like [`split_share`](Self::split_share), for the result of shrinking a healthy comm.
         #[doc(alias = "shrinkShare")]
         shrink_share: bool;
-        /// Whether to use in-network reduction (SHARP).
+        /// Whether to use in-network reduction (SHARP). With it, registering a buffer gains nothing.
         #[doc(alias = "collnetEnable")]
         collnet: bool;
         /// Whether NCCL's kernels ask for NVLink-centric scheduling.
@@ -197,8 +198,8 @@ impl Config {
         raw.commName = intern(call, "name", self.name.as_deref())?;
 
         let trace_dir = (self.trace_dir.clone())
-            .or_else(|| environment::get("NCCL_RS_TRACE_DIR").map(PathBuf::from))
-            .unwrap_or_else(|| std::env::temp_dir().join("nccl-trace"));
+            .or_else(|| nccl_sys::env_path("NCCL_RS_TRACE_DIR"))
+            .unwrap_or_else(default_trace_dir);
         let options = Options {
             name: self.name.as_deref().unwrap_or(default_name).to_owned(),
             timeout: resolve_timeout(call, self.timeout, environment::get("NCCL_RS_TIMEOUT"))?,
@@ -222,6 +223,23 @@ impl Config {
             .or(self.shrink_share)
             .unwrap_or(false)
     }
+
+    /// Whether other comms, or CollNet, may use the connections of this comm's calls.
+    pub(crate) fn lends_connections(&self) -> bool {
+        let collnet = environment::switch("NCCL_COLLNET_ENABLE").or(self.collnet);
+        self.shares_with_split() || self.shares_with_shrunk() || collnet == Some(true)
+    }
+}
+
+/// One for each user, since the first to make a folder owns it.
+fn default_trace_dir() -> PathBuf {
+    #[cfg(unix)]
+    // SAFETY: it takes no pointers, and cannot fail.
+    let name = format!("nccl-trace-{}", unsafe { libc::geteuid() });
+    // The temporary folder is the user's own.
+    #[cfg(windows)]
+    let name = "nccl-trace";
+    std::env::temp_dir().join(name)
 }
 
 /// A [`Config`] that has been checked, in the forms that NCCL and the host channel take.

@@ -33,12 +33,13 @@ mod graph;
 mod guard;
 mod kernel;
 mod library;
-mod log;
 mod memory;
 mod op;
 mod poller;
 mod quirks;
 mod symmetric;
+
+use nccl_host::log;
 
 pub use comm::*;
 pub use config::{Config, CtaPolicy};

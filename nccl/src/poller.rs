@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use nccl_host::Stopwatch;
 use parking_lot::{Condvar, Mutex};
 
 use crate::background::{self, BRIEFLY, Busy};
@@ -9,13 +10,14 @@ use crate::background::{self, BRIEFLY, Busy};
 const LONGEST_PAUSE: Duration = Duration::from_millis(2);
 
 /// Paces a polling loop so that it adds about 1% to the wait and, if that is long, frees the core.
-pub(crate) struct Backoff(Instant);
+pub(crate) struct Backoff(Stopwatch);
 
 impl Backoff {
     pub fn start() -> Self {
-        Self(Instant::now())
+        Self(Stopwatch::start())
     }
 
+    /// Less any time for which the process was stopped.
     pub fn elapsed(&self) -> Duration {
         self.0.elapsed()
     }

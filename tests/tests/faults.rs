@@ -234,6 +234,35 @@ fn neither_a_disagreement_nor_an_abort_overruns_registered_memory() {
 }
 
 #[test]
+fn no_stray_write_comes_from_a_sharing_comm_or_follows_a_recovery() {
+    if fits_in_one_process(2) {
+        for scenario in ["shared-overrun", "late-writer"] {
+            let (job, _traces) = run(share_gpu_in_process(
+                bounded(program("faults")).arg(scenario),
+            ));
+            assert_reported(&job, "intact", &[0, 1], &[]);
+        }
+    }
+}
+
+#[test]
+fn a_failure_is_logged_and_so_is_a_flight_record_that_cannot_be_written() {
+    let job = Finished::of(faults(2, "checkpoint").env("NCCL_RS_TRACE_DIR", "/dev/null/traces"));
+    for words in [
+        "nccl: rank 0: comm \"world\" failed",
+        "cannot write the flight record /dev/null/traces/",
+    ] {
+        assert!(job.stderr.contains(words), "{job}");
+    }
+}
+
+#[test]
+fn a_process_may_choose_to_outlive_a_failure_that_no_call_returns() {
+    let (job, _traces) = run(&mut faults(2, "unheeded"));
+    assert_reported(&job, "named", &[0], &["rank 1 ", "died"]);
+}
+
+#[test]
 fn the_flight_recorder_says_who_was_waited_for_and_where() {
     let (job, traces) = run(&mut faults(3, "lose kill 1"));
     let timeline = traces.path().join("timeline.json");
@@ -275,7 +304,8 @@ fn healthy_jobs_raise_no_alarm_and_leak_nothing() {
         (1, "collectives", many),
         (1, "trifles", many / 5),
         (2, "collectives", some),
-        (4, "pipeline", 100),
+        (4, "pipeline", 200),
+        (3, "suspension", 5),
         (1, "churn", 1000),
         (2, "churn", 100),
         (3, "linger", 700),

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use rtrb::Consumer;
 
 use super::{
-    Callback, Circle, Comm, Engine, Family, Roster, Status, Step,
+    Callback, Circle, Comm, Engine, Family, LaneKey, Roster, Status, Step,
     comm::Leaving,
     recovery::{Attempt, Recovery},
 };
@@ -137,6 +137,16 @@ impl Engine {
         if let Some(comm) = self.catch_up(id) {
             comm.hurry(count);
         }
+    }
+
+    pub fn propose(&mut self, id: Id, lane: LaneKey, value: u64) {
+        if let Some(comm) = self.comms.get_mut(&id) {
+            (comm.choices).propose(&mut self.cx, &comm.circle, lane, value);
+        }
+    }
+
+    pub fn chosen(&self, id: Id, lane: LaneKey) -> Option<u64> {
+        self.comms.get(&id)?.choices.of(lane)
     }
 
     /// Empties the ring unless too many calls are unconfirmed, and says whether it did.

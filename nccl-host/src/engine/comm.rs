@@ -13,6 +13,7 @@ use rtrb::Consumer;
 
 use super::{
     Circle, Context, Time,
+    choice::Choices,
     gather::{Caller, Gather},
     lane::{Lane, LaneKey, Step},
     ledger::Ledger,
@@ -56,6 +57,7 @@ pub(super) struct Comm {
     pub options: Options,
     pub status: Arc<Status>,
     pub ledger: Ledger,
+    pub choices: Choices,
     pub callbacks: Vec<Callback>,
     pub recovery: Option<Recovery>,
     pub leaving: Option<Leaving>,
@@ -81,6 +83,7 @@ impl Comm {
             family,
             options,
             status: Arc::default(),
+            choices: Choices::default(),
             callbacks: Vec::new(),
             recovery: None,
             leaving: None,
@@ -171,6 +174,12 @@ impl Comm {
                 if let Some(gather) = self.gathers.get_mut(&key) {
                     gather.finish(cx, circle, key, parts);
                 }
+            }
+            Body::Propose(flow, value) => {
+                (self.choices).propose(cx, circle, LaneKey::facing(flow, rank), value);
+            }
+            Body::Chosen(flow, value) => {
+                (self.choices).adopt(cx, circle, LaneKey::facing(flow, rank), value);
             }
             _ => {}
         }

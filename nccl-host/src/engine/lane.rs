@@ -16,16 +16,20 @@ use crate::{
 /// The most calls in one `Show`.
 const SHOWN: usize = 1024;
 
+/// A sequence of calls that all its ranks make in the same order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum LaneKey {
+pub enum LaneKey {
+    /// The comm's collectives.
     Collectives,
+    /// The sends to this rank.
     To(usize),
+    /// The receives from this rank.
     From(usize),
 }
 
 impl LaneKey {
     /// The lane that answers to rank `sender`'s `flow`.
-    pub fn facing(flow: Flow, sender: usize) -> Self {
+    pub(super) fn facing(flow: Flow, sender: usize) -> Self {
         match flow {
             Flow::Collectives => Self::Collectives,
             Flow::Sends => Self::From(sender),
@@ -33,7 +37,7 @@ impl LaneKey {
         }
     }
 
-    fn flow(self) -> Flow {
+    pub(super) fn flow(self) -> Flow {
         match self {
             Self::Collectives => Flow::Collectives,
             Self::To(_) => Flow::Sends,

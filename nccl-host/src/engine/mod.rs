@@ -3,6 +3,7 @@
 
 mod absent;
 mod calls;
+mod choice;
 mod circle;
 mod comm;
 mod context;
@@ -29,6 +30,7 @@ pub(crate) use comm::{Callback, Status};
 use context::Time;
 pub(crate) use context::{Chore, Context, Letter};
 use inquiry::Inquiry;
+pub use lane::LaneKey;
 pub(crate) use lane::Step;
 pub(crate) use rank_set::RankSet;
 use recovery::Recovery;

@@ -138,3 +138,43 @@ impl Handshake {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Runs a handshake with the bit `flipped` of all that is sent changed, and says who got through.
+    fn shake(flipped: usize) -> [bool; 2] {
+        let secret = Secret::random();
+        let (acceptor, mut bytes) = Handshake::accept();
+        let mut ends = [Handshake::AwaitChallenge { acceptor: 1 }, acceptor];
+        let mut sent = 0;
+        for rank in [0, 1, 0] {
+            if ends[rank].needs() != Some(bytes.len()) {
+                break;
+            }
+            if let Some(byte) = (flipped / 8)
+                .checked_sub(sent)
+                .and_then(|at| bytes.get_mut(at))
+            {
+                *byte ^= 1 << (flipped % 8);
+            }
+            sent += bytes.len();
+            bytes = ends[rank].step(&Identity { secret, rank }, &bytes);
+        }
+        ends.map(|end| matches!(end, Handshake::Done { .. }))
+    }
+
+    #[test]
+    fn no_changed_bit_goes_unnoticed() {
+        let to_acceptor = 8 * (MAGIC.len() + NONCE + size_of::<u32>() + NONCE + TAG);
+        let all = to_acceptor + 8 * TAG;
+        for flipped in 0..=all {
+            assert_eq!(
+                shake(flipped),
+                [flipped == all, flipped >= to_acceptor],
+                "bit {flipped}"
+            );
+        }
+    }
+}

@@ -40,19 +40,7 @@ struct Meeting {
 pub(crate) fn open(listener: TcpListener, secret: Secret, door: Option<Door>) -> Result<(), Error> {
     let start = || -> io::Result<()> {
         let poll = Poll::new()?;
-        let me = Identity {
-            secret,
-            rank: Identity::MEETING,
-        };
-        let mut meeting = Meeting {
-            lobby: Lobby::new(me, listener, poll.registry())?,
-            door,
-            size: None,
-            guests: BTreeMap::new(),
-            seats: HashMap::new(),
-            verdict: None,
-            closes_at: Instant::now() + UNUSED,
-        };
+        let mut meeting = Meeting::new(listener, secret, door, &poll)?;
         if let Some(door) = &mut meeting.door {
             door.register(poll.registry(), Lobby::SPARE[0])?;
         }
@@ -65,6 +53,27 @@ pub(crate) fn open(listener: TcpListener, secret: Secret, door: Option<Door>) ->
 }
 
 impl Meeting {
+    fn new(
+        listener: TcpListener,
+        secret: Secret,
+        door: Option<Door>,
+        poll: &Poll,
+    ) -> io::Result<Self> {
+        let me = Identity {
+            secret,
+            rank: Identity::MEETING,
+        };
+        Ok(Self {
+            lobby: Lobby::new(me, listener, poll.registry())?,
+            door,
+            size: None,
+            guests: BTreeMap::new(),
+            seats: HashMap::new(),
+            verdict: None,
+            closes_at: Instant::now() + UNUSED,
+        })
+    }
+
     fn run(mut self, mut poll: Poll) {
         let mut events = Events::with_capacity(1024);
         while !self.is_over() {
@@ -102,17 +111,7 @@ impl Meeting {
         let outcome = link.pump(&self.lobby.me, &mut requests);
         let rank = link.peer().unwrap_or_default();
         for request in requests {
-            match request {
-                Request::Join { size, host, port } => {
-                    self.seat(token, rank, size, Guest { host, port });
-                }
-                Request::GiveUp { limit } if self.verdict.is_none() => {
-                    let all = 0..self.size.unwrap_or(0);
-                    let ranks = all.filter(|rank| !self.guests.contains_key(rank)).collect();
-                    self.conclude(&Verdict::Missing { ranks, limit });
-                }
-                Request::GiveUp { .. } => {}
-            }
+            self.hear(token, rank, request);
         }
         if outcome.is_err() {
             self.lobby.links.remove(&token);
@@ -121,6 +120,20 @@ impl Meeting {
                 let problem = format!("rank {rank} on {host} died while waiting for the others");
                 self.conclude(&Verdict::Spoiled(problem));
             }
+        }
+    }
+
+    fn hear(&mut self, token: Token, rank: usize, request: Request) {
+        match request {
+            Request::Join { size, host, port } => {
+                self.seat(token, rank, size, Guest { host, port })
+            }
+            Request::GiveUp { limit } if self.verdict.is_none() => {
+                let all = 0..self.size.unwrap_or(0);
+                let ranks = all.filter(|rank| !self.guests.contains_key(rank)).collect();
+                self.conclude(&Verdict::Missing { ranks, limit });
+            }
+            Request::GiveUp { .. } => {}
         }
     }
 
@@ -201,5 +214,58 @@ impl Meeting {
         if let Some(link) = self.lobby.links.get_mut(&token) {
             link.send(verdict);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::*;
+    use crate::simulation::mutate;
+
+    #[test]
+    fn no_bytes_make_a_meeting_panic_or_pass_on_a_false_list() {
+        let (poll, ip) = (Poll::new().unwrap(), Ipv4Addr::LOCALHOST.into());
+        let join = Request::Join {
+            size: 2,
+            host: Host::this_one(ip),
+            port: 1,
+        };
+        let give_up = Request::GiveUp { limit: UNUSED };
+        let frames = [&join, &join, &join, &give_up].map(wire::encode);
+        let (mut met, mut spoilt) = (0, 0);
+        for seed in 0..1000 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let listener = TcpListener::bind((ip, 0).into()).unwrap();
+            let mut meeting = Meeting::new(listener, Secret::PUBLIC, None, &poll).unwrap();
+            for turn in 0..6 {
+                let mut bytes = mutate(random.choice(&frames).unwrap(), &mut random);
+                let mut requests = Vec::new();
+                let _ = wire::decode(&mut bytes, &mut requests);
+                for request in requests {
+                    meeting.hear(Token(10 + turn), random.usize(..5) / 2, request);
+                }
+            }
+            let Some(frame) = meeting.verdict else {
+                continue;
+            };
+            let _ = wire::decode::<Verdict>(&mut mutate(&frame, &mut random), &mut Vec::new());
+            let mut verdicts = Vec::new();
+            wire::decode(&mut frame.to_vec(), &mut verdicts).unwrap();
+            if let [Verdict::Met(directory)] = &verdicts[..] {
+                assert_eq!(Some(directory.size()), meeting.size, "seed {seed}");
+                assert!(
+                    directory
+                        .ranks
+                        .iter()
+                        .all(|seat| seat.0 < directory.hosts.len())
+                );
+                met += 1;
+            } else {
+                spoilt += 1;
+            }
+        }
+        assert!(met > 50 && spoilt > 50, "{met} met, {spoilt} spoilt");
     }
 }

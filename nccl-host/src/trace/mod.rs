@@ -11,6 +11,7 @@ mod perfetto;
 mod record;
 
 use std::{
+    collections::HashSet,
     fs, io,
     path::{Path, PathBuf},
 };
@@ -59,12 +60,15 @@ impl Trace {
     }
 
     /// Who was waited for and at which line, in the latest failure. A mere abort or revoke counts
-    /// only if there is nothing else.
+    /// only if its job had nothing else.
     pub fn sentence(&self) -> String {
-        let latest = self
+        let latest = self.stories().max_by_key(|story| story.micros);
+        let job = latest.map(|story| story.processes).unwrap_or_default();
+        let of_job = self
             .stories()
-            .max_by_key(|story| (story.is_fault, story.micros));
-        latest.map(|story| story.sentence).unwrap_or_default()
+            .filter(|story| !story.processes.is_disjoint(&job));
+        let telling = of_job.max_by_key(|story| (story.is_fault, story.micros));
+        telling.map(|story| story.sentence).unwrap_or_default()
     }
 
     /// One sentence for each family of comms that failed, oldest first.
@@ -79,21 +83,22 @@ impl Trace {
         perfetto::write(&self.records, out)
     }
 
-    fn stories(&self) -> impl Iterator<Item = Story> {
+    fn stories(&self) -> impl Iterator<Item = Story<'_>> {
         self.records
             .chunk_by(|a, b| a.header.family == b.header.family)
             .filter_map(tell)
     }
 }
 
-struct Story {
+struct Story<'a> {
     sentence: String,
     is_fault: bool,
     micros: u64,
+    processes: HashSet<&'a str>,
 }
 
 /// Tells a family's failure as its best witness saw it, and adds the culprit's side.
-fn tell(records: &[Record]) -> Option<Story> {
+fn tell(records: &[Record]) -> Option<Story<'_>> {
     let witnesses = records
         .iter()
         .filter_map(|record| Some((record, record.failure()?)));
@@ -110,6 +115,7 @@ fn tell(records: &[Record]) -> Option<Story> {
         sentence,
         is_fault: failure.cause.fails_family(),
         micros: witness.header.micros,
+        processes: records.iter().map(|it| &*it.header.process).collect(),
     })
 }
 

@@ -4,14 +4,14 @@ use std::{
     fs::{self, File},
     io::{self, BufRead, BufReader, BufWriter, Read, Write},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, LazyLock},
     thread,
 };
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::Failure;
+use crate::{Failure, log, net::Secret};
 
 const FORMAT: &str = "nccl-rs flight record";
 const VERSION: u32 = 1;
@@ -33,12 +33,16 @@ pub(crate) struct Header {
     pub family: String,
     pub job_rank: usize,
     pub host: String,
+    /// The same in all records that one process writes, which tells its job's from others'.
+    #[serde(default)]
+    pub process: String,
     /// When this rank learned of the failure, in microseconds since 1970.
     pub micros: u64,
 }
 
 impl Header {
     pub fn new(family: u64, job_rank: usize, host: &str, micros: u64) -> Self {
+        static PROCESS: LazyLock<u64> = LazyLock::new(|| Secret::random().label("process"));
         let stamp = Stamp {
             format: FORMAT.into(),
             version: VERSION,
@@ -48,6 +52,7 @@ impl Header {
             family: format!("{family:016x}"),
             job_rank,
             host: host.into(),
+            process: format!("{:016x}", *PROCESS),
             micros,
         }
     }
@@ -81,19 +86,26 @@ pub(crate) struct Record {
 impl Record {
     /// Writes on a thread of its own, since the folder may be on a slow file system.
     pub fn save_in_background(self, folder: PathBuf, writing: Arc<()>) {
-        let spawned = thread::Builder::new().name("nccl-trace".into()).spawn(move || {
-            let Header { family, job_rank, .. } = &self.header;
-            let path = folder.join(format!("{family}-rank{job_rank}.{EXTENSION}"));
-            match fs::create_dir_all(&folder).and_then(|()| self.save(&path)) {
-                Ok(()) => tracing::info!(path = %path.display(), "flight record written"),
-                Err(error) => {
-                    tracing::warn!(path = %path.display(), %error, "cannot write the flight record");
+        let spawned = thread::Builder::new()
+            .name("nccl-trace".into())
+            .spawn(move || {
+                let Header {
+                    family, job_rank, ..
+                } = &self.header;
+                let path = folder.join(format!("{family}-rank{job_rank}.{EXTENSION}"));
+                match fs::create_dir_all(&folder).and_then(|()| self.save(&path)) {
+                    Ok(()) => tracing::info!(path = %path.display(), "flight record written"),
+                    Err(error) => log::warn(format_args!(
+                        "cannot write the flight record {}: {error}",
+                        path.display()
+                    )),
                 }
-            }
-            drop(writing);
-        });
+                drop(writing);
+            });
         if let Err(error) = spawned {
-            tracing::warn!(%error, "cannot start writing the flight record");
+            log::warn(format_args!(
+                "cannot start writing the flight record: {error}"
+            ));
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use nccl_host::{Call, Channel, Options, trace::Trace};
+use nccl_host::{Call, Cause, Channel, Options, trace::Trace};
 
 use crate::support::*;
 
@@ -66,6 +66,35 @@ fn the_sentence_says_who_was_waited_for_and_where() {
             "{sentence}"
         );
     }
+}
+
+#[test]
+fn an_abort_yields_to_a_fault_of_its_own_job_only() {
+    let folder = tempfile::tempdir().unwrap();
+    stall(folder.path());
+    let faults = [0, 1, 2].map(|rank| file_of(folder.path(), rank));
+    let options = Options {
+        trace_dir: Some(folder.path().into()),
+        ..Options::default()
+    };
+    Channel::in_process(1, &options).unwrap()[0].fail(Cause::Aborted);
+    let sentence = || Trace::read(&folder).unwrap().sentence();
+    assert!(sentence().contains("timed out"), "{}", sentence());
+
+    // They become those of an earlier job, in the form that names no process.
+    for path in faults {
+        let text = fs::read_to_string(&path).unwrap();
+        let (header, rest) = text.split_once('\n').unwrap();
+        let mut header: serde_json::Map<_, _> = serde_json::from_str(header).unwrap();
+        header.remove("process").unwrap();
+        fs::write(
+            path,
+            format!("{}\n{rest}", serde_json::Value::Object(header)),
+        )
+        .unwrap();
+    }
+    assert!(sentence().contains("aborted it"), "{}", sentence());
+    assert_eq!(Trace::read(&folder).unwrap().sentences().len(), 2);
 }
 
 #[test]

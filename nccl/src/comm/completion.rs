@@ -1,17 +1,21 @@
 //! Handles that say when queued work has succeeded.
 
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cudarc::driver::CudaStream;
+use nccl_host::Stopwatch;
 use parking_lot::Mutex;
 
 use super::wait::Pending;
 use super::{Comm, Core, OnStream};
 use crate::poller::{Backoff, Poller};
 use crate::{Error, Result, cuda};
+
+/// Work that finished long ago may be polled late, and only then have the peers asked about it.
+const LAST_CHANCE: Duration = Duration::from_millis(250);
 
 static WAKER: Poller = Poller::new("nccl-waker");
 
@@ -30,7 +34,9 @@ pub struct Completion {
 struct Part {
     core: Arc<Core>,
     pending: Arc<Pending>,
-    deadline: Instant,
+    age: Stopwatch,
+    /// Since it was first found unfinished past the limit.
+    overdue: OnceLock<Stopwatch>,
 }
 
 impl Part {
@@ -38,7 +44,9 @@ impl Part {
         let done = self.core.poll(&self.pending)?;
         if done {
             self.core.settle(&self.pending);
-        } else if Instant::now() > self.deadline {
+        } else if self.age.elapsed() > self.core.timeout()
+            && self.overdue.get_or_init(Stopwatch::start).elapsed() > LAST_CHANCE
+        {
             return Err(Error::Failed(self.core.channel.time_out("a completion")));
         }
         Ok(done)
@@ -57,11 +65,11 @@ impl Completion {
         let (mut parts, mut comms) = (Vec::new(), Vec::new());
         for place in places {
             let pending = Arc::new(place.pending("completion")?);
-            let deadline = Instant::now() + place.comm.timeout();
             parts.push(Part {
                 core: place.comm.core.clone(),
                 pending,
-                deadline,
+                age: Stopwatch::start(),
+                overdue: OnceLock::new(),
             });
             comms.push(place.comm.share());
         }

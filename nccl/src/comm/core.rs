@@ -1,13 +1,14 @@
 //! The state behind a comm, and how its failure reaches callers.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::RecvTimeoutError;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use cudarc::driver::{CudaContext, CudaStream};
 use nccl_host::{Cause, Channel, Failure};
 use nccl_sys::ncclResult_t;
+use parking_lot::Mutex;
 
 use super::handle::{Clique, Stage};
 use super::introduction::Acquaintance;
@@ -28,6 +29,24 @@ pub(super) struct Family {
     /// The program has been handed a failure that all of them share.
     pub collected: AtomicBool,
     pub logged: AtomicBool,
+    handles: Mutex<Vec<Weak<Handle>>>,
+}
+
+impl Family {
+    pub fn add(&self, handle: &Arc<Handle>) {
+        let mut handles = self.handles.lock();
+        handles.retain(|known| known.strong_count() > 0);
+        handles.push(Arc::downgrade(handle));
+    }
+
+    /// Those of dropped comms too, while they are being ended.
+    pub fn handles(&self) -> Vec<Arc<Handle>> {
+        self.handles
+            .lock()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect()
+    }
 }
 
 /// NCCL can shrink a revoked comm, but only while all its ranks live.

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use nccl_host::Channel;
+use nccl_host::{Channel, Stopwatch};
 
 use super::Comm;
 use super::core::{fail_channel, gentlest_end};
@@ -12,6 +12,7 @@ use super::handle::{Slot, Stage};
 use super::introduction::{Acquaintance, gather, random_id};
 use super::owner::TEARDOWN_WAIT;
 use super::start::{Lineage, assemble, init, verify};
+use super::wait::poll_until;
 use crate::library::call;
 use crate::poller::Backoff;
 use crate::{Config, Error, Result, cuda};
@@ -59,7 +60,14 @@ impl Comm {
         // NCCL may deadlock on a split with work outstanding.
         core.collecting(core.drain(CALL, None))?;
 
-        let all = core.collecting(gather(&core.channel, CALL, &(color, key, random_id())))?;
+        let shares = core.settings.config.shares_with_split();
+        let mine = (
+            color,
+            key,
+            random_id(),
+            shares || config.lends_connections(),
+        );
+        let all = core.collecting(gather(&core.channel, CALL, &mine))?;
         let mut members: Vec<_> = (0..self.size())
             .filter(|&rank| color.is_some() && all[rank].0 == color)
             .collect();
@@ -100,16 +108,12 @@ impl Comm {
 
         let acquaintance = Acquaintance {
             comm_id: all[members[0]].2,
+            lends_connections: members.iter().any(|&rank| all[rank].3),
             ..core.acquaintance
         };
-        let sharing = core
-            .settings
-            .config
-            .shares_with_split()
-            .then(|| self.share());
         let lineage = Lineage {
             family: core.family.clone(),
-            sharing,
+            sharing: shares.then(|| self.share()),
         };
         let child = assemble(Arc::new(channel), settings, stream, acquaintance, lineage);
         claim(child.map_err(|error| core.fail_with(error))?, &slot).map(Some)
@@ -200,6 +204,7 @@ impl Comm {
         } else {
             self.stage_for_shrinking()
         };
+        self.await_direct_writes(&channel)?;
         let all = gather(
             &channel,
             CALL,
@@ -246,6 +251,38 @@ impl Comm {
             lineage,
         );
         claim(child.map_err(|error| fail_channel(&channel, error))?, &slot)
+    }
+
+    /// Waits for this rank's stopped kernels, if they can reach peers' memory. One that starts late
+    /// still writes there, so no rank of `members` may use its buffers again before that.
+    fn await_direct_writes(&self, members: &Channel) -> Result<()> {
+        const CALL: &str = "recover";
+        let core = &self.core;
+        let mut handles = match core.channel.failure() {
+            None => return Ok(()),
+            Some(_) if core.acquaintance.take_turns => return Ok(()),
+            Some(failure) if failure.cause.fails_family() => core.family.handles(),
+            Some(_) => vec![core.handle.clone()],
+        };
+        handles.retain(|handle| handle.has_exposed_memory());
+        let watch = Stopwatch::start();
+        for handle in handles {
+            let mut tail = None;
+            poll_until(
+                members,
+                CALL,
+                core.timeout().saturating_sub(watch.elapsed()),
+                || {
+                    tail = tail.take().or_else(|| handle.try_tail(CALL));
+                    let has_run = |event: &Arc<_>| cuda::is_complete(event) != Ok(false);
+                    let has_drained = tail.as_ref().is_some_and(|tail| tail.iter().all(has_run));
+                    members
+                        .failure()
+                        .map_or(Ok(has_drained), |failure| Err(Error::Failed(failure)))
+                },
+            )?;
+        }
+        Ok(())
     }
 
     /// The stage at which NCCL can shrink this rank's comm, if there is one.

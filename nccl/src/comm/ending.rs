@@ -14,7 +14,7 @@ use super::handle::{Handle, Stage};
 use crate::background::{self, BRIEFLY};
 use crate::library::call;
 use crate::poller::Backoff;
-use crate::{Error, Result, cuda};
+use crate::{Result, cuda};
 
 impl Handle {
     /// Starts to revoke or abort the comm, after `first`. No call may find the comm healthy any more.
@@ -74,9 +74,7 @@ impl Handle {
                 };
                 drop(self.enter());
                 self.graphs.destroy_all();
-                if goal == Stage::Freed
-                    && (self.symmetric.is_used() || !self.registrations.is_empty())
-                {
+                if goal == Stage::Freed && self.has_exposed_memory() {
                     self.await_kernels();
                     self.registrations.undo_all(nccl, raw);
                     self.symmetric.free_all(nccl, raw, false);
@@ -96,11 +94,9 @@ impl Handle {
     fn await_kernels(&self) {
         let waited = Backoff::start();
         let events = loop {
-            let tail = self.enter().tail("abort", None);
-            match tail {
-                Err(Error::Capturing { .. }) => waited.pause(),
-                // Any other error has ended the context, and its kernels with it.
-                tail => break tail.unwrap_or_default(),
+            match self.try_tail("abort") {
+                Some(events) => break events,
+                None => waited.pause(),
             }
         };
         while events

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread::ThreadId;
 
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, CudaEvent};
 use nccl_host::Channel;
 use nccl_sys::{Library, ncclComm, ncclComm_t, ncclResult_t};
 use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
@@ -14,11 +14,11 @@ use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use super::queue::Queue;
 use super::registration::Registrations;
-use crate::cuda;
 use crate::graph::Graphs;
 use crate::library::{Refusal, call};
 use crate::poller::Backoff;
 use crate::symmetric::Registry;
+use crate::{Error, cuda};
 
 /// The lock of comms that share NCCL's resources, and with them its abort flag.
 pub(crate) type Shared = Arc<ReentrantMutex<()>>;
@@ -82,6 +82,8 @@ pub(crate) struct Handle {
     queue: SpinMutex<Queue>,
     /// Odd while a thread is inside.
     entries: AtomicU64,
+    /// The thread that is inside, or 0.
+    visitor: AtomicUsize,
     pub(super) plan: Mutex<Plan>,
     /// Locked for the whole of each step of ending.
     pub(super) stage: Mutex<Stage>,
@@ -120,8 +122,16 @@ impl DerefMut for Inside<'_> {
 impl Drop for Inside<'_> {
     #[inline]
     fn drop(&mut self) {
+        self.handle.visitor.store(0, Ordering::Relaxed);
         self.handle.count_entry();
     }
+}
+
+/// A number that no other living thread has, and that is cheaper to get than its id.
+#[inline(always)]
+fn this_thread() -> usize {
+    thread_local!(static PLACE: u8 = const { 0 });
+    PLACE.with(|place| std::ptr::from_ref(place) as usize)
 }
 
 impl Handle {
@@ -145,6 +155,7 @@ impl Handle {
             is_borrowed: channel.is_borrowed(),
             queue: SpinMutex::new(Queue::new(channel.recorder())),
             entries: AtomicU64::new(0),
+            visitor: AtomicUsize::new(0),
             plan: Mutex::new(Plan {
                 goal: Stage::Live,
                 setting_up: 0,
@@ -168,6 +179,10 @@ impl Handle {
 
     #[cold]
     fn wait_for_queue(&self) -> SpinMutexGuard<'_, Queue> {
+        assert!(
+            self.visitor.load(Ordering::Relaxed) != this_thread(),
+            "a comm was called from inside one of its own calls, which would wait for ever"
+        );
         let waited = Backoff::start();
         loop {
             waited.pause();
@@ -184,6 +199,7 @@ impl Handle {
         _shared: Option<ReentrantMutexGuard<'a, ()>>,
     ) -> Inside<'a> {
         self.count_entry();
+        self.visitor.store(this_thread(), Ordering::Relaxed);
         Inside {
             handle: self,
             queue,
@@ -220,6 +236,20 @@ impl Handle {
                 .map_or(own, |shared| Arc::as_ptr(shared) as usize),
             own,
         )
+    }
+
+    /// Whether it has windows or registered buffers, which its peers' kernels write into.
+    pub(super) fn has_exposed_memory(&self) -> bool {
+        self.symmetric.is_used() || !self.registrations.is_empty()
+    }
+
+    /// The end of all its work, unless a thread is inside or one of its streams is being captured.
+    pub(super) fn try_tail(&self, call: &'static str) -> Option<Vec<Arc<CudaEvent>>> {
+        match self.queue.try_lock()?.tail(call, None) {
+            Err(Error::Capturing { .. }) => None,
+            // Any other error has ended the context, and its kernels with it.
+            tail => Some(tail.unwrap_or_default()),
+        }
     }
 
     /// Whether it is certain that the comm has no work that a wait has not seen finish.

@@ -7,7 +7,7 @@ use nccl_host::Channel;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, environment, library, log};
+use crate::{Config, Error, Result, environment, library, log};
 
 /// Tells this process from all others, which a process id does not across containers.
 static PROCESS: LazyLock<u64> = LazyLock::new(random_id);
@@ -56,6 +56,7 @@ struct Introduction {
     compute_major: i32,
     nonce: u64,
     grows: bool,
+    lends_connections: bool,
 }
 
 /// What all the ranks' introductions add up to.
@@ -68,6 +69,8 @@ pub(crate) struct Acquaintance {
     pub(super) take_turns: bool,
     /// The ranks of this process, this one included, whose kernels share its GPU at once.
     pub ranks_on_gpu: u32,
+    /// Some rank's connections also serve other comms or CollNet, whose calls the guard does not see.
+    pub lends_connections: bool,
 }
 
 impl Acquaintance {
@@ -78,6 +81,7 @@ impl Acquaintance {
             oldest_gpu: context.compute_capability()?.0,
             take_turns: false,
             ranks_on_gpu: 1,
+            lends_connections: true,
         })
     }
 }
@@ -87,6 +91,7 @@ impl Acquaintance {
 pub(super) fn introduce(
     channel: &Channel,
     context: &CudaContext,
+    config: &Config,
     grows: bool,
 ) -> Result<(Acquaintance, bool)> {
     let mine = Introduction {
@@ -97,6 +102,7 @@ pub(super) fn introduce(
         compute_major: context.compute_capability()?.0,
         nonce: random_id(),
         grows,
+        lends_connections: config.lends_connections(),
     };
     let all = gather(channel, "init", &mine)?;
     require_equal(
@@ -123,6 +129,7 @@ pub(super) fn introduce(
             .iter()
             .filter(|rank| (rank.process, rank.gpu) == (mine.process, mine.gpu))
             .count() as u32,
+        lends_connections: all.iter().any(|rank| rank.lends_connections),
     };
     Ok((acquaintance, all.iter().any(|rank| rank.grows)))
 }

@@ -39,8 +39,13 @@ pub(super) fn init_from(
     stream: Arc<CudaStream>,
 ) -> Result<Comm> {
     let spoil = |error| fail_channel(&channel, error);
-    let (acquaintance, is_grown) =
-        introduce(&channel, stream.context(), parent.is_some()).map_err(spoil)?;
+    let (acquaintance, is_grown) = introduce(
+        &channel,
+        stream.context(),
+        &settings.config,
+        parent.is_some(),
+    )
+    .map_err(spoil)?;
     let comm = assemble(
         channel.clone(),
         settings,
@@ -193,6 +198,7 @@ pub(super) fn assemble(
         stream,
         settings,
     });
+    core.family.add(&core.handle);
     watchdog::watch(&core);
     Ok(Comm {
         owner: Arc::new(Owner::new(core.clone(), lineage.sharing)),

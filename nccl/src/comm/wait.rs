@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use cudarc::driver::{CudaEvent, CudaStream, result};
-use nccl_host::{Mark, Receipt};
+use nccl_host::{Channel, Mark, Receipt};
 
 use super::queue::Queue;
 use super::{Comm, Core, OnStream};
@@ -22,6 +23,23 @@ pub(super) struct Pending {
     launches: u64,
     /// The handle of the one stream that the events cover, if not all.
     only: Option<usize>,
+}
+
+/// Polls until `is_done`. After `limit` it fails the comm of `channel`, naming whoever is behind.
+pub(super) fn poll_until(
+    channel: &Channel,
+    call: &'static str,
+    limit: Duration,
+    mut is_done: impl FnMut() -> Result<bool>,
+) -> Result<()> {
+    let (waited, _polling) = (Backoff::start(), cuda::Polling::begin());
+    while !is_done()? {
+        if waited.elapsed() > limit {
+            return Err(Error::Failed(channel.time_out(call)));
+        }
+        waited.pause();
+    }
+    Ok(())
 }
 
 impl Core {
@@ -88,30 +106,33 @@ impl Core {
     }
 
     fn finish(&self, call: &'static str, pending: &Pending) -> Result<()> {
-        let (waited, _polling) = (Backoff::start(), cuda::Polling::begin());
-        while !self.poll(pending)? {
-            if waited.elapsed() > self.timeout() {
-                return Err(Error::Failed(self.channel.time_out(call)));
-            }
-            waited.pause();
-        }
-        Ok(())
+        poll_until(&self.channel, call, self.timeout(), || self.poll(pending))
     }
 
     /// Waits until the peers have made calls that match this rank's, up to `mark`.
     pub(crate) fn await_agreement(&self, call: &'static str, mark: Mark) -> Result<()> {
-        if self.channel.confirmed(&mark) {
-            return Ok(());
+        if !self.channel.confirmed(&mark) {
+            self.channel.request(&mark);
+            return self.await_channel(call, || self.channel.confirmed(&mark));
         }
-        let pending = Pending {
-            events: Vec::new(),
-            mark,
-            receipt: None,
-            is_requested: AtomicBool::new(false),
-            launches: 0,
-            only: None,
-        };
-        self.collecting(self.finish(call, &pending))
+        Ok(())
+    }
+
+    /// For a launch that writes into peers' memory. A rank that was stopped must first learn whether
+    /// the others have gone on without it, and use that memory for something else.
+    #[inline]
+    pub(crate) fn await_news(&self, call: &'static str) -> Result<()> {
+        self.await_agreement(call, Mark::default())
+    }
+
+    /// Waits for something that the host channel brings about.
+    pub(crate) fn await_channel(
+        &self,
+        call: &'static str,
+        has_come: impl Fn() -> bool,
+    ) -> Result<()> {
+        let poll = || self.check().map(|()| has_come());
+        self.collecting(poll_until(&self.channel, call, self.timeout(), poll))
     }
 
     /// Waits for all the comm's work, and for whatever is on `also`. Like `poll`, it collects no failure.

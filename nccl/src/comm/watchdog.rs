@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::Thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cudarc::driver::CudaEvent;
-use nccl_host::Failure;
+use nccl_host::{Failure, Stopwatch};
 use parking_lot::Mutex;
 
 use super::core::{Family, fail_channel, gentlest_end};
@@ -19,8 +19,8 @@ const TICK: Duration = Duration::from_millis(100);
 struct Watched {
     core: Weak<Core>,
     /// The visit to NCCL that was under way at the last look, and when it was first seen.
-    visit: Mutex<Option<(u64, Instant)>>,
-    failed_at: OnceLock<Instant>,
+    visit: Mutex<Option<(u64, Stopwatch)>>,
+    failed_at: OnceLock<Stopwatch>,
 }
 
 /// A comm that was dropped with stuck work and a failure that the program never saw.
@@ -30,7 +30,8 @@ struct Orphan {
     failure: Arc<Failure>,
     /// The end of its work, unless that could not be recorded.
     tail: Option<Vec<Arc<CudaEvent>>>,
-    deadline: Instant,
+    age: Stopwatch,
+    limit: Duration,
 }
 
 static WATCHED: Mutex<Vec<Arc<Watched>>> = Mutex::new(Vec::new());
@@ -73,14 +74,14 @@ pub(super) fn wake() {
 }
 
 pub(super) fn adopt(core: &Core, failure: Arc<Failure>) {
-    let deadline = Instant::now() + core.timeout();
     let tail = core.handle.enter().tail("drop", None).ok();
     ORPHANS.lock().push(Orphan {
         tail,
         handle: core.handle.clone(),
         family: core.family.clone(),
         failure,
-        deadline,
+        age: Stopwatch::start(),
+        limit: core.timeout(),
     });
     wake();
 }
@@ -160,7 +161,7 @@ impl Watched {
         match (core.handle.visit(), *seen) {
             (Some(visit), Some((same, since))) if visit == same => since.elapsed(),
             (visit, _) => {
-                *seen = visit.map(|visit| (visit, Instant::now()));
+                *seen = visit.map(|visit| (visit, Stopwatch::start()));
                 Duration::ZERO
             }
         }
@@ -174,7 +175,7 @@ impl Watched {
         let has_caller = core.callers.load(SeqCst) > 0 || self.blocked_for(core) >= TICK;
         if core.is_collected() || has_caller || has_nothing_at_risk(core) {
             core.release(gentlest_end(failure));
-        } else if self.failed_at.get_or_init(Instant::now).elapsed() > core.timeout()
+        } else if self.failed_at.get_or_init(Stopwatch::start).elapsed() > core.timeout()
             && !core.settings.config.stays_alive
         {
             end_process(failure);
@@ -192,7 +193,7 @@ impl Orphan {
             self.handle.interrupt(Stage::Freed, || ());
             return false;
         }
-        if Instant::now() > self.deadline {
+        if self.age.elapsed() > self.limit {
             end_process(&self.failure);
         }
         true

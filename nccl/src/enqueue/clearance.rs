@@ -20,26 +20,24 @@ pub(super) fn obtain(operation: &mut Operation<'_>, inside: &mut Inside<'_>) -> 
     if core.size == 1 {
         return Ok(());
     }
+    let is_watched = !core.acquaintance.lends_connections;
     if has_symmetric_kernel(operation)
-        && (inside.guard.is_always_symmetric || takes_no_address(operation))
+        && (inside.guard.is_always_symmetric == Some(true)
+            || (is_watched && takes_no_address(operation)))
     {
-        return shield(operation);
+        return expose(operation);
     }
-    if can_be_direct(operation) {
-        let (bytes, now) = (
-            operation.count * operation.dtype.size(),
-            inside.recorder.mark(),
-        );
-        match inside
-            .guard
-            .admit(operation.kind, operation.peer, bytes, &now, is_captured)
-        {
-            Clearance::Direct(mark) => {
-                return core
-                    .await_agreement(call, mark)
-                    .and_then(|()| shield(operation));
+    if is_watched && can_be_direct(operation) {
+        let bytes = operation.count * operation.dtype.size();
+        match (inside.guard).admit(operation.kind, operation.peer, bytes, is_captured) {
+            Clearance::Hidden => {}
+            Clearance::Proposing(lane, shape) => core.channel.propose(lane, shape),
+            // Another choice means that the ranks disagree, which ends this wait.
+            Clearance::OnceChosen(lane, shape) => {
+                core.await_channel(call, || core.channel.chosen(lane) == Some(shape))?;
+                return expose(operation);
             }
-            Clearance::Hidden(needed) => needed.iter().for_each(|mark| core.channel.request(mark)),
+            Clearance::Direct => return expose(operation),
         }
     }
     for operand in [&mut operation.send, &mut operation.recv] {
@@ -87,9 +85,13 @@ fn takes_no_address(operation: &Operation<'_>) -> bool {
     }
 }
 
-/// Keeps a faulty symmetric kernel from starting early, by queueing something that cannot.
-fn shield(operation: &Operation<'_>) -> Result<()> {
-    let Usage { core, stream, .. } = operation.usage;
+/// Readies an operation that keeps its own addresses.
+fn expose(operation: &Operation<'_>) -> Result<()> {
+    let Usage {
+        core, stream, call, ..
+    } = operation.usage;
+    core.await_news(call)?;
+    // A faulty symmetric kernel could start early, unless it follows something that cannot.
     if core.uses_symmetric_kernels() && !core.quirks.has_sound_symmetric_kernels() {
         cuda::bind(core.context())?;
         let zero = core.scratch.nccl_read(operation.usage, "scratch")?;

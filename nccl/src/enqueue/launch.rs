@@ -22,7 +22,11 @@ pub(crate) type Entered<'e, 'a> = [(&'e Core, &'e mut Inside<'a>)];
 pub(super) fn launch_one(operation: Operation<'_>, inside: &mut Inside<'_>) -> Result<()> {
     let core = operation.usage.core;
     if inside.is_capturing || !is_usual(&operation) {
-        return launch(&mut [operation], &mut [(core, inside)]);
+        return launch(
+            operation.usage.call,
+            &mut [operation],
+            &mut [(core, inside)],
+        );
     }
     // The steps of `launch` that are left in the usual case.
     operation.record(&mut inside.recorder);
@@ -75,7 +79,7 @@ pub(super) fn launch_pair(
 ) -> Result<()> {
     let (core, may_alias) = (send.usage.core, send.may_alias() || recv.may_alias());
     if inside.is_capturing || may_alias || !is_usual(&send) || !is_usual(&recv) {
-        return launch(&mut [send, recv], &mut [(core, inside)]);
+        return launch(send.usage.call, &mut [send, recv], &mut [(core, inside)]);
     }
     send.record(&mut inside.recorder);
     recv.record(&mut inside.recorder);
@@ -110,7 +114,11 @@ pub(super) fn launch_group(operations: &mut [Operation<'_>]) -> Result<()> {
     // where each rank has put its own among the collectives.
     operations.sort_by_key(Operation::is_transfer);
     let cores = cores_of(operations)?;
-    enter_all(&cores, |entered| launch(operations, entered))
+    let call = match operations {
+        [only] => only.usage.call,
+        _ => "group",
+    };
+    enter_all(&cores, |entered| launch(call, operations, entered))
 }
 
 /// NCCL's estimate, in microseconds, for operations that it then does not launch.
@@ -137,6 +145,7 @@ pub(crate) fn launch_kernel(
     call: &Call,
     launch: impl FnOnce() -> Result<(), DriverError>,
 ) -> Result<()> {
+    usage.core.await_news(usage.call)?;
     let mut inside = usage.core.enter()?;
     check_capture(usage, &inside)?;
     inside.recorder.record(call);
@@ -210,11 +219,15 @@ fn position(entered: &Entered<'_, '_>, operation: &Operation<'_>) -> usize {
 }
 
 #[inline(never)]
-fn launch(operations: &mut [Operation<'_>], entered: &mut Entered<'_, '_>) -> Result<()> {
+fn launch(
+    call: &'static str,
+    operations: &mut [Operation<'_>],
+    entered: &mut Entered<'_, '_>,
+) -> Result<()> {
     if operations.is_empty() {
         return Ok(());
     }
-    check_together(operations)?;
+    check_together(call, operations)?;
     for operation in &*operations {
         check_capture(operation.usage, entered[position(entered, operation)].1)?;
     }

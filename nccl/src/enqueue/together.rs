@@ -15,9 +15,9 @@ pub(super) fn needs_checking(operation: &Operation<'_>) -> bool {
         || (operation.may_alias() && send.start < recv.end && recv.start < send.end)
 }
 
-pub(super) fn check_together(operations: &[Operation<'_>]) -> Result<()> {
+pub(super) fn check_together(call: &'static str, operations: &[Operation<'_>]) -> Result<()> {
     if operations.iter().any(Operation::may_alias) {
-        check_overlap(operations)?;
+        check_overlap(call, operations)?;
     }
     if operations.iter().any(is_to_self) {
         check_self_sends(operations)?;
@@ -25,15 +25,12 @@ pub(super) fn check_together(operations: &[Operation<'_>]) -> Result<()> {
     Ok(())
 }
 
-fn check_overlap(operations: &[Operation<'_>]) -> Result<()> {
+fn check_overlap(call: &'static str, operations: &[Operation<'_>]) -> Result<()> {
     let mut ranges = SmallVec::<[_; 8]>::new();
     for operation in operations {
         ranges.extend(operation.ranges());
     }
-    match operations {
-        [only] => check_ranges(only.usage.call, &mut ranges),
-        _ => check_ranges("group", &mut ranges),
-    }
+    check_ranges(call, &mut ranges)
 }
 
 /// Refuses ranges of which one is written, as its flag says, and overlaps another. None may be empty.

@@ -1,7 +1,7 @@
 //! The checks and the ordering around each launch of a graph.
 
 use std::fmt;
-use std::panic::Location;
+use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
@@ -28,18 +28,33 @@ impl Captured {
         Self { buffers, members }
     }
 
-    /// Calls `launch`, which must launch the graph on `stream` and call none of the comms, as work of
-    /// those comms: it is ordered against the buffers' other uses, and covered by waits and deadlines.
+    /// Calls `launch`, which must launch the graph on `stream`, as work of
+    /// its comms: it is ordered against the buffers' other uses, and covered by waits and deadlines.
     /// All their ranks must replay their graphs in the same order.
+    ///
+    /// # Panics
+    ///
+    /// If `launch` queues or waits for work on one of the comms. Any panic of its own fails them too.
     #[track_caller]
     pub fn replay<E: Into<Box<dyn std::error::Error + Send + Sync>>>(
         &self,
         stream: &Arc<CudaStream>,
         launch: impl FnOnce() -> Result<(), E>,
     ) -> Result<()> {
-        self.launch(stream, || {
-            launch().map_err(|error| Error::invalid(CALL, error.into().to_string()))
-        })
+        // The graph may have been launched all the same, so the panic waits until that is noted.
+        let mut panic = None;
+        let replayed = self.launch(stream, || {
+            let reason = match catch_unwind(AssertUnwindSafe(launch)) {
+                Ok(Ok(())) => return Ok(()),
+                Ok(Err(error)) => error.into().to_string(),
+                Err(payload) => {
+                    panic = Some(payload);
+                    "`launch` panicked".to_owned()
+                }
+            };
+            Err(Error::invalid(CALL, reason))
+        });
+        panic.map_or(replayed, |payload| resume_unwind(payload))
     }
 
     #[track_caller]
@@ -55,6 +70,7 @@ impl Captured {
             .map(|member| &*member.comm.core)
             .collect();
         Usage::new(CALL, cores[0], stream)?.eager()?;
+        cores.iter().try_for_each(|core| core.await_news(CALL))?;
         enter_all(&cores, |entered| {
             if entered.iter().any(|(_, inside)| inside.is_capturing) {
                 return Err(Error::invalid(CALL, "it cannot be part of a graph"));

@@ -4,38 +4,41 @@
 
 use std::collections::BTreeMap;
 
-use nccl_host::{CallKind, Mark};
+use nccl_host::{CallKind, LaneKey};
 
 use super::Twins;
 
 /// NCCL sends smaller calls through its own buffers anyway.
 const SMALLEST_BYTES: usize = 64 << 10;
-/// The first shape to come this often is chosen.
+/// The first shape whose tally gets this far is chosen.
 const SIGHTINGS: u32 = 32;
-/// It then comes this often more before it is used. By then the ranks have heard from each other.
+/// It is used once it has come this often more, by when the host channel has usually answered.
 const PROBATION: u32 = 96;
 
-/// A call's kind and size in bytes.
-type Shape = (CallKind, usize);
+/// A call's kind and size, as one number.
+pub(crate) type Shape = u64;
 
 /// On what terms a call may be launched.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub(crate) enum Clearance {
-    /// With its registrations, once the peers have matched the calls up to the mark.
-    Direct(Mark),
-    /// At its twin addresses. If there is a mark, a later call will need the peers to have matched it.
-    Hidden(Option<Mark>),
+    /// At its twin addresses.
+    Hidden,
+    /// Likewise, but this shape is to be proposed to the lane's other ranks.
+    Proposing(LaneKey, Shape),
+    /// With its registrations, once the lane's ranks have this shape as their choice.
+    OnceChosen(LaneKey, Shape),
+    /// With its registrations.
+    Direct,
 }
 
 /// Calls that share connections, and that all their ranks see in the same order.
 #[expect(clippy::large_enum_variant, reason = "a call must not allocate")]
 enum Lane {
-    /// The commonest shapes so far.
-    Counting([(Option<Shape>, u32); 16]),
+    /// The commonest shapes so far. A place whose count is 0 is free.
+    Counting([(Shape, u32); 16]),
     Chosen {
         shape: Shape,
-        at: Mark,
         uses: u32,
     },
 }
@@ -47,73 +50,77 @@ impl Default for Lane {
 }
 
 impl Lane {
-    fn admit(&mut self, call: Shape, now: &Mark, is_captured: bool) -> Clearance {
-        if let Self::Counting(tallies) = self {
-            let best = tallies
-                .iter_mut()
-                .min_by_key(|(shape, count)| (*shape != Some(call), *count));
-            let tally = best.expect("there are some");
-            *tally = (
-                Some(call),
-                if tally.0 == Some(call) {
-                    tally.1 + 1
-                } else {
-                    1
-                },
-            );
-            if tally.1 == SIGHTINGS || is_captured {
-                *self = Self::Chosen {
-                    shape: call,
-                    at: now.clone(),
-                    uses: 0,
-                };
-            }
+    fn admit(&mut self, key: LaneKey, call: Shape, is_captured: bool) -> Clearance {
+        if let Self::Counting(tallies) = self
+            && (is_captured || tally(tallies, call) == SIGHTINGS)
+        {
+            *self = Self::Chosen {
+                shape: call,
+                uses: 0,
+            };
         }
         match self {
-            Self::Chosen { shape, at, uses } if *shape == call => match *uses {
-                // A graph is compared before it can run.
-                _ if is_captured => Clearance::Direct(Mark::default()),
-                PROBATION => Clearance::Direct(at.clone()),
-                _ => {
-                    *uses += 1;
-                    Clearance::Hidden((*uses == PROBATION / 2).then(|| at.clone()))
+            // A graph is compared before it can run.
+            Self::Chosen { shape, .. } if *shape == call && is_captured => Clearance::Direct,
+            Self::Chosen { shape, uses } if *shape == call => {
+                let earlier = *uses;
+                *uses = uses.saturating_add(1);
+                match earlier {
+                    0 => Clearance::Proposing(key, call),
+                    1..PROBATION => Clearance::Hidden,
+                    PROBATION => Clearance::OnceChosen(key, call),
+                    _ => Clearance::Direct,
                 }
-            },
-            _ => Clearance::Hidden(None),
+            }
+            _ => Clearance::Hidden,
         }
     }
+}
+
+/// Counts `call`. Where there is no room it ages all the others, so that old shapes give way.
+fn tally(tallies: &mut [(Shape, u32)], call: Shape) -> u32 {
+    let known = tallies.iter().position(|&(shape, _)| shape == call);
+    let Some(place) = known.or_else(|| tallies.iter().position(|&(_, count)| count == 0)) else {
+        tallies.iter_mut().for_each(|(_, count)| *count -= 1);
+        return 0;
+    };
+    tallies[place] = (call, tallies[place].1 + 1);
+    tallies[place].1
 }
 
 /// One comm's lanes.
 #[derive(Default)]
 pub(crate) struct Guard {
     pub twins: Twins,
-    /// NCCL is sure to use a symmetric kernel for each call on windows that it has one for.
-    pub is_always_symmetric: bool,
+    /// Whether NCCL is sure to use a symmetric kernel for each call on windows that it has one for.
+    /// The comm's first window finds out.
+    pub is_always_symmetric: Option<bool>,
     collectives: Lane,
-    /// By peer, and whether they are sends.
-    transfers: BTreeMap<(usize, bool), Lane>,
+    transfers: BTreeMap<LaneKey, Lane>,
 }
 
 impl Guard {
-    /// For a call that NCCL could make straight on registered memory. `now` is its own mark.
+    /// For a call that NCCL could make straight on registered memory. An error that follows must
+    /// fail the comm, since later calls take the clearance's terms as met.
     pub fn admit(
         &mut self,
         kind: CallKind,
         peer: usize,
         bytes: usize,
-        now: &Mark,
         is_captured: bool,
     ) -> Clearance {
-        let lane = match kind {
-            _ if bytes < SMALLEST_BYTES => return Clearance::Hidden(None),
-            CallKind::Send | CallKind::Recv => self
-                .transfers
-                .entry((peer, kind == CallKind::Send))
-                .or_default(),
-            _ => &mut self.collectives,
+        // Both ends of a transfer give it the same shape.
+        let (key, kind) = match kind {
+            _ if bytes < SMALLEST_BYTES => return Clearance::Hidden,
+            CallKind::Send => (LaneKey::To(peer), kind),
+            CallKind::Recv => (LaneKey::From(peer), CallKind::Send),
+            _ => (LaneKey::Collectives, kind),
         };
-        lane.admit((kind, bytes), now, is_captured)
+        let lane = match key {
+            LaneKey::Collectives => &mut self.collectives,
+            _ => self.transfers.entry(key).or_default(),
+        };
+        lane.admit(key, (bytes as u64) << u8::BITS | kind as u64, is_captured)
     }
 }
 
@@ -124,8 +131,8 @@ mod tests {
     use super::*;
 
     fn is_direct(guard: &mut Guard, kind: CallKind, bytes: usize, is_captured: bool) -> bool {
-        let clearance = guard.admit(kind, 1, bytes, &Mark::default(), is_captured);
-        matches!(clearance, Clearance::Direct(_))
+        let clearance = guard.admit(kind, 1, bytes, is_captured);
+        matches!(clearance, Clearance::OnceChosen(..) | Clearance::Direct)
     }
 
     #[test]
@@ -136,13 +143,21 @@ mod tests {
             assert!(!is_direct(
                 &mut guard,
                 CallKind::Broadcast,
-                time << 20,
+                (1 + time % 9) << 20,
                 false
             ));
             for kind in [CallKind::AllGather, CallKind::Send, CallKind::Recv] {
                 assert_eq!(is_direct(&mut guard, kind, 1 << 20, false), time >= 128);
             }
         }
+    }
+
+    #[test]
+    fn the_sizes_of_a_warm_up_give_way_to_those_of_the_loop() {
+        let mut guard = Guard::default();
+        let warm_up = (1..=15).flat_map(|size| [size; 2]);
+        let mut sizes = warm_up.chain([100, 101].repeat(140));
+        assert!(sizes.any(|size| is_direct(&mut guard, CallKind::AllReduce, size << 20, false)));
     }
 
     #[test]

@@ -5,7 +5,7 @@
 //! kernels were aborted and left theirs behind. Nothing can stop a kernel once it is queued.
 //!
 //! So on each connection NCCL is shown registrations for calls of only one kind and size, which the
-//! ranks have agreed on: see `lanes`. Any address in the mailbox then has room for any kernel that
+//! ranks have settled on: see `lanes`. Any address in the mailbox then has room for any kernel that
 //! takes it. All other calls go by the `twin` addresses of their buffers, which NCCL takes for plain
 //! memory. Symmetric kernels need neither, as they stay within windows of equal sizes.
 

@@ -50,8 +50,9 @@ impl<T: Element> Buffer<T> {
     /// All ranks of a call must pass registered buffers, or none. Peers write straight into them, which
     /// is safe for only one size of call on each connection. So the gain is for one kind and size of
     /// collective on each comm, and one size of transfer to each peer: the first of 64 KiB or more to be
-    /// captured in a graph or to come 32 times, and outside graphs from its 128th call. It does nothing
-    /// where NCCL's allocator lacks CUDA's virtual memory, as under `NCCL_CUMEM_ENABLE=0`.
+    /// captured in a graph or to come about 32 times, and outside graphs 96 calls after that. It does
+    /// nothing on a comm that shares its connections or uses CollNet, or where NCCL's allocator lacks
+    /// CUDA's virtual memory, as under `NCCL_CUMEM_ENABLE=0`.
     #[doc(alias = "ncclCommRegister", alias = "ncclCommDeregister")]
     pub fn register(&mut self, comm: &Comm) -> Result<()> {
         comm.core.channel.require_peers("register")?;

@@ -13,7 +13,7 @@ use crate::{DType, ElementType, Error, Result};
 /// Each operation calls [`acquire`](Self::acquire), queues its work, and calls
 /// [`release`](Self::release). Lengths, types, alignment, the GPU and overlap between arguments are
 /// checked for you. A framework that keeps all its work on one stream can leave both empty.
-/// The methods may run under the comm's lock, so they must not call the comm.
+/// The methods may run under the comm's lock, so they must not call the comm: that would panic.
 ///
 /// # Safety
 ///

@@ -1,6 +1,6 @@
 //! What a comm's kernels can use, and why not.
 
-use nccl_sys::device::{v2_28, v2_32};
+use nccl_sys::device::v2_28;
 use nccl_sys::{Library, ncclResult_t};
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ use super::window::NO_SYMMETRIC_MEMORY;
 use crate::comm::gather;
 use crate::library::call;
 use crate::poller::Backoff;
-use crate::{Comm, Error, Result, environment};
+use crate::{Comm, Error, GinBackend, Result, environment};
 
 /// The device attribute, which cudarc does not have with CUDA 12.0.
 const MULTICAST_SUPPORTED: u32 = 132;
@@ -87,7 +87,7 @@ impl<'a> Step<'a> {
         let core = &self.comm.core;
         let mine = match Layout::of(self.call, core.handle.nccl) {
             Ok(Layout::V2_28(nccl)) => self.probe(nccl),
-            Ok(Layout::V2_32(nccl)) => self.query(&nccl),
+            Ok(Layout::V2_32(_)) => self.query(),
             Err(Error::Unsupported { reason, .. }) => {
                 Ok(std::array::from_fn(|_| Support::Missing(reason.clone())))
             }
@@ -124,7 +124,7 @@ impl<'a> Step<'a> {
     #[track_caller]
     pub(super) fn foresee_symmetric_kernels(&self) -> Result<()> {
         let core = &self.comm.core;
-        if !core.uses_symmetric_kernels() {
+        if !core.uses_symmetric_kernels() || core.enter()?.guard.is_always_symmetric.is_some() {
             return Ok(());
         }
         let is_sure = || {
@@ -135,28 +135,17 @@ impl<'a> Step<'a> {
         };
         let all: Vec<bool> =
             core.collecting(gather(&core.channel, self.call, &self.agree(is_sure())?))?;
-        core.enter()?.guard.is_always_symmetric = !all.contains(&false);
+        core.enter()?.guard.is_always_symmetric = Some(!all.contains(&false));
         Ok(())
     }
 
-    fn query(&self, nccl: &v2_32::Functions) -> Result<[Support; 3]> {
-        let core = &self.comm.core;
-        let mut properties = v2_32::ncclCommProperties::initializer();
-        // SAFETY: the comm is live and locked, and NCCL writes the properties before it returns.
-        unsafe {
-            call!(
-                nccl,
-                ncclCommQueryProperties(core.enter()?.raw().cast(), &mut properties)
-            )
-        }
-        .map_err(|refusal| core.refused(refusal))?;
+    fn query(&self) -> Result<[Support; 3]> {
+        let properties = self.comm.properties()?;
+        let has_gin = properties.gin.is_some_and(|gin| gin != GinBackend::Absent);
         Ok([
-            Support::when(properties.deviceApiSupport, NO_SYMMETRIC_MEMORY),
-            Support::when(properties.multimemSupport, NO_MULTIMEM),
-            Support::when(
-                properties.ginType != v2_32::ncclGinType_t::NCCL_GIN_TYPE_NONE,
-                NO_GIN,
-            ),
+            Support::when(properties.device_api, NO_SYMMETRIC_MEMORY),
+            Support::when(properties.multimem, NO_MULTIMEM),
+            Support::when(has_gin, NO_GIN),
         ])
     }
 

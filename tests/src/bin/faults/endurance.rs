@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use nccl::{Buffer, Comm, Op, Requirements};
+use nccl::{Buffer, Comm, Config, Op, Requirements};
 use nccl_tests::gpu::{eventually, used_memory};
 use nccl_tests::report::Report;
 
-use crate::checked_sum;
+use crate::{checked_sum, harm};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Work {
@@ -21,6 +21,8 @@ pub enum Work {
     Churn,
     /// Nothing, for a tenth of a second a round
     Idle,
+    /// An all-reduce, during which all ranks are stopped for longer than the limit, in seconds
+    Suspension,
     /// One all-reduce, after which each rank stays for a time of its own
     Linger,
 }
@@ -100,10 +102,12 @@ fn trifles(comm: &Comm, rounds: usize) -> Result<()> {
 
 /// Each stage runs ahead by as many micro-batches as there are stages after it, as in Megatron.
 fn pipeline(comm: &Comm, batches: usize) -> Result<()> {
+    // Large enough for NCCL to be shown the registration.
+    const BATCH: usize = 8 << 10;
     let (stage, stages, stream) = (comm.rank(), comm.size(), comm.stream());
-    let mut pool = comm.alloc::<u64>(4 * 512)?;
+    let mut pool = comm.alloc::<u64>(4 * BATCH)?;
     pool.register(comm)?;
-    let mut parts = pool.split(&[512; 4])?;
+    let mut parts = pool.split(&[BATCH; 4])?;
     let [activation_in, activation_out, gradient_in, gradient_out] = &mut parts[..] else {
         unreachable!()
     };
@@ -121,7 +125,7 @@ fn pipeline(comm: &Comm, batches: usize) -> Result<()> {
         let out = out
             .map(|(batch, out)| {
                 stream
-                    .memcpy_htod(&[value(batch, stage); 512], out)
+                    .memcpy_htod(&[value(batch, stage); BATCH], out)
                     .map(|()| &*out)
             })
             .transpose()?;
@@ -132,7 +136,7 @@ fn pipeline(comm: &Comm, batches: usize) -> Result<()> {
         })?;
         into.map_or(Ok(()), |(batch, into)| {
             ensure!(
-                comm.download(into)? == [value(batch, peer); 512],
+                comm.download(into)? == [value(batch, peer); BATCH],
                 "WRONG RESULT"
             );
             Ok(())
@@ -208,6 +212,28 @@ fn idle(comm: &Comm, rounds: usize) -> Result<()> {
     Ok(())
 }
 
+/// Rank 0 is in a wait when the job is stopped, and the others come only after that.
+fn suspension(world: &Comm, limit: Duration) -> Result<()> {
+    let comm = world
+        .split_with(Some(0), 0, &Config::new().timeout(limit))?
+        .unwrap();
+    let mut values = comm.alloc(64)?;
+    checked_sum(&comm, &mut values)?;
+    let early = comm.completion()?;
+    std::thread::scope(|scope| {
+        let waiting = (comm.rank() == 0).then(|| scope.spawn(|| checked_sum(&comm, &mut values)));
+        world.exchange(&[])?;
+        std::thread::sleep(Duration::from_millis(100));
+        harm::stop_for(limit + Duration::from_secs(1));
+        waiting.map_or(Ok(()), |thread| thread.join().unwrap())
+    })?;
+    if comm.rank() > 0 {
+        std::thread::sleep(Duration::from_millis(200));
+        checked_sum(&comm, &mut values)?;
+    }
+    Ok(early.wait()?)
+}
+
 pub fn run(work: Work, rounds: usize) -> Result<()> {
     let comm = Comm::from_env()?;
     let work = match work {
@@ -216,6 +242,7 @@ pub fn run(work: Work, rounds: usize) -> Result<()> {
         Work::Pipeline => pipeline,
         Work::Churn => churn,
         Work::Idle => return idle(&comm, rounds),
+        Work::Suspension => return suspension(&comm, Duration::from_secs(rounds as u64)),
         Work::Linger => {
             checked_sum(&comm, &mut comm.window(64)?)?;
             std::thread::sleep(Duration::from_millis((rounds * comm.rank()) as u64));

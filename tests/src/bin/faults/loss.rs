@@ -243,6 +243,26 @@ pub fn checkpoint() -> Result<()> {
     Ok(())
 }
 
+pub fn unheeded() -> Result<()> {
+    let (world, limit) = (Comm::from_env()?, Duration::from_secs(3));
+    let config = Config::new()
+        .timeout(limit)
+        .exit_on_uncollected_failure(false);
+    let comm = world.split_with(Some(0), 0, &config)?.unwrap();
+    let mut values = comm.alloc(256)?;
+    checked_sum(&comm, &mut values)?;
+    if comm.rank() == 1 {
+        std::thread::sleep(Duration::from_millis(500));
+        harm::die();
+    }
+    // A slow rank hears of the death here, and has no stuck work.
+    let queued = comm.all_reduce_in_place(&mut values, Op::Sum);
+    std::thread::sleep(limit + Duration::from_millis(1500));
+    let waited = queued.and_then(|()| comm.wait());
+    Report::print(0, "named", failure_of(waited.map_err(Into::into))?);
+    Ok(())
+}
+
 pub fn mesh() -> Result<()> {
     let world = Comm::from_env()?;
     let rank = world.rank();

@@ -37,6 +37,8 @@ enum Scenario {
     FullStream { phase: usize },
     /// Rank 1 dies while rank 0 is long busy on the host
     Checkpoint,
+    /// The same with stuck work, on a comm that is set not to end the process for that
+    Unheeded,
     /// A 2 by 2 mesh loses a rank, recovers and splits again
     Mesh,
     /// Ranks that are threads use windows, and one stalls
@@ -50,6 +52,10 @@ enum Scenario {
         #[arg(long)]
         late: bool,
     },
+    /// Like a late `overrun`, on a comm and a child of it that share their connections
+    SharedOverrun,
+    /// Two ranks that are threads recover while one has yet to run a call that writes into the other
+    LateWriter,
     /// A seeded fault at a seeded moment
     Schedule { seed: u64 },
     /// Healthy work that must raise no alarm and leak nothing
@@ -68,10 +74,13 @@ fn main() -> Result<()> {
         Scenario::OneDriver => loss::one_driver(),
         Scenario::FullStream { phase } => loss::full_stream(phase),
         Scenario::Checkpoint => loss::checkpoint(),
+        Scenario::Unheeded => loss::unheeded(),
         Scenario::Mesh => loss::mesh(),
         Scenario::StalledThread { ranks } => loss::stalled_thread(ranks),
         Scenario::Disagree { what } => disagreement::run(what),
         Scenario::Overrun { call, late } => overrun::run(call, late),
+        Scenario::SharedOverrun => overrun::shared(),
+        Scenario::LateWriter => overrun::late_writer(),
         Scenario::Schedule { seed } => schedule::run(seed),
         Scenario::Endure { work, rounds } => endurance::run(work, rounds),
     }

@@ -106,3 +106,87 @@ fn go_wrong<K>(
     Report::print(comm.rank(), "intact", "");
     Ok(())
 }
+
+/// A registered buffer of ones, and one twice as long that is `UNTOUCHED`.
+fn operands(comms: &[&Comm]) -> Result<[Buffer<u32>; 2]> {
+    let mut operands = [
+        comms[0].upload(&vec![1; LARGE])?,
+        comms[0].upload(&vec![UNTOUCHED; 2 * LARGE])?,
+    ];
+    for comm in comms {
+        operands
+            .iter_mut()
+            .try_for_each(|buffer| buffer.register(comm))?;
+    }
+    Ok(operands)
+}
+
+fn require_untouched(comm: &Comm, values: &[u32]) -> Result<()> {
+    ensure!(
+        values.iter().all(|&value| value == UNTOUCHED),
+        "WRONG RESULT: a stray write"
+    );
+    Report::print(comm.rank(), "intact", "");
+    Ok(())
+}
+
+pub fn shared() -> Result<()> {
+    let both = Barrier::new(2);
+    on_threads(2, &Config::new().split_share(true), |parent| {
+        let (child, stream) = (parent.split(Some(0), 0)?.unwrap(), parent.stream());
+        let [input, mut values] = operands(&[parent, &child])?;
+        both.wait();
+        let mut round = || -> Result<()> {
+            parent.all_reduce(&input, &mut values.slice_mut(..LARGE)?, Op::Max)?;
+            let mut part = values.slice_mut(LARGE..LARGE + SMALL)?;
+            Ok(child
+                .on(&stream)
+                .all_reduce(&input.slice(..SMALL)?, &mut part, Op::Max)?)
+        };
+        (0..AGREED_CALLS).try_for_each(|_| round())?;
+        parent.wait()?;
+        both.wait();
+        if parent.rank() == 0 {
+            stall(&stream, 1500);
+        }
+        round()?;
+        both.wait();
+        parent.abort();
+        child.abort();
+        stream.synchronize()?;
+        both.wait();
+        require_untouched(parent, &stream.clone_dtoh(&values.slice(LARGE + SMALL..)?)?)
+    })
+}
+
+pub fn late_writer() -> Result<()> {
+    let both = Barrier::new(2);
+    on_threads(2, &Config::new(), |comm| {
+        let ([input, mut values], side) = (operands(&[comm])?, comm.context().new_stream()?);
+        both.wait();
+        let mut broadcast = || {
+            comm.on(&side)
+                .broadcast(&input, &mut values.slice_mut(..LARGE)?, 0)
+        };
+        (0..AGREED_CALLS).try_for_each(|_| broadcast())?;
+        comm.wait()?;
+        both.wait();
+        if comm.rank() == 0 {
+            stall(&side, 3000);
+        }
+        broadcast()?;
+        let has_run = side.record_event(None)?;
+        both.wait();
+        comm.abort();
+        let comm = comm.recover()?.comm;
+        ensure!(
+            has_run.is_complete(),
+            "WRONG RESULT: an old kernel has yet to run"
+        );
+        comm.stream()
+            .memcpy_htod(&vec![UNTOUCHED; 2 * LARGE], &mut values)?;
+        side.synchronize()?;
+        both.wait();
+        require_untouched(&comm, &comm.download(&values)?)
+    })
+}

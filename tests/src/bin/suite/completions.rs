@@ -6,11 +6,12 @@ use anyhow::Result;
 use nccl::{Comm, Op};
 use nccl_tests::gpu::stall;
 
-use crate::{rank_sum, sums_rightly};
+use crate::{rank_sum, refusal, sums_rightly, twin};
 
 crate::cases!(
     a_completion_is_polled_awaited_and_waited_for,
-    a_stream_waits_for_a_completion
+    a_stream_waits_for_a_completion,
+    no_completion_succeeds_after_an_abort
 );
 
 fn a_completion_is_polled_awaited_and_waited_for(comm: &Comm) -> Result<()> {
@@ -35,5 +36,34 @@ fn a_stream_waits_for_a_completion(comm: &Comm) -> Result<()> {
     comm.completion()?.order_before(&side)?;
     comm.on(&side).wait()?;
     assert!(barrier.is_complete());
+    Ok(())
+}
+
+fn no_completion_succeeds_after_an_abort(aside: &Comm) -> Result<()> {
+    let comm = twin(aside)?;
+    let mut values = comm.alloc::<u32>(64)?;
+    sums_rightly(&comm)?;
+    aside.exchange(&[])?;
+    if comm.rank() == 0 {
+        stall(&comm.stream(), 300);
+    }
+    comm.all_reduce_in_place(&mut values, Op::Sum)?;
+    let (polled, awaited) = (comm.completion()?, comm.completion()?);
+    aside.exchange(&[])?;
+    if comm.rank() == 0 {
+        comm.abort();
+    }
+    aside.exchange(&[])?;
+    nccl_tests::gpu::eventually("the abort is known", || comm.check().is_err());
+    // The stopped kernels have now finished, just as good ones do.
+    comm.stream().synchronize()?;
+    for error in [
+        refusal(futures_lite::future::block_on(awaited)),
+        refusal(polled.is_done()),
+        refusal(polled.wait_for(Duration::ZERO)),
+        refusal(polled.wait()),
+    ] {
+        assert!(error.contains("aborted it"), "{error}");
+    }
     Ok(())
 }

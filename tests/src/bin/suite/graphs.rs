@@ -1,5 +1,7 @@
 //! Capturing and replaying.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use anyhow::Result;
 use nccl::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use nccl::{Buffer, Capture, Comm, Op};
@@ -16,6 +18,7 @@ crate::cases![
     what_cannot_be_captured_is_refused,
     a_failed_comm_destroys_its_graphs,
     a_framework_captures_by_itself,
+    a_launch_that_calls_its_own_comm_panics,
 ];
 
 const LEN: usize = 70_001;
@@ -201,5 +204,18 @@ fn a_framework_captures_by_itself(comm: &Comm) -> Result<()> {
     captured.replay(&stream, || graph.launch())?;
     assert_all(comm, &sum, rank_sum(comm) * comm.size() as u32);
     drop(graph);
+    Ok(())
+}
+
+fn a_launch_that_calls_its_own_comm_panics(_: &Comm) -> Result<()> {
+    // Its failure would reach any relative.
+    let comm = nccl_tests::gpu::in_process(1, &nccl::Config::new())?.remove(0);
+    // SAFETY: no graph is made.
+    let captured = unsafe { Capture::begin(&[&comm]) }?.finish()?;
+    let replay = || captured.replay(&comm.stream(), || comm.wait());
+    let panic = catch_unwind(AssertUnwindSafe(replay)).unwrap_err();
+    let message = panic.downcast_ref::<&str>().unwrap();
+    assert!(message.contains("from inside one of its own calls"));
+    assert!(refusal(comm.check()).contains("`launch` panicked"));
     Ok(())
 }

@@ -210,6 +210,13 @@ fn overlap_and_overflow(comm: &Comm) -> Result<()> {
         across_calls,
         Err(Error::Overlap { call: "group", .. })
     ));
+    assert!(matches!(
+        comm.send_recv(&front, comm.rank(), &mut middle, comm.rank()),
+        Err(Error::Overlap {
+            call: "send_recv",
+            ..
+        })
+    ));
     comm.all_reduce(&front, &mut back, Op::Sum)?;
 
     assert!(matches!(

@@ -8,6 +8,8 @@ use crate::{neighbours, rank_sum, twin};
 crate::cases![
     registered_calls_wait_for_no_peer,
     a_loop_is_right_before_and_after_it_goes_direct,
+    the_call_that_goes_direct_waits_for_no_peer,
+    one_end_of_many_transfers_may_group_them,
     calls_on_a_window_wait_for_no_peer,
     calls_with_only_one_exposed_side_are_right,
 ];
@@ -77,6 +79,59 @@ fn a_loop_is_right_before_and_after_it_goes_direct(aside: &Comm) -> Result<()> {
             assert!(values[len..].iter().all(|&value| value == 0));
         }
         comm.exchange(&[])?;
+    }
+    Ok(())
+}
+
+fn the_call_that_goes_direct_waits_for_no_peer(aside: &Comm) -> Result<()> {
+    let comm = twin(aside)?;
+    let [mine, mut sum, _] = registered(&comm)?;
+    comm.all_reduce(&mine, &mut sum, Op::Sum)?;
+    comm.wait()?;
+    let calls = || Ok((0..140).try_for_each(|_| comm.all_reduce(&mine, &mut sum, Op::Sum))?);
+    ahead_of_the_others(&comm, aside, calls)?;
+    assert!(
+        comm.download(&sum)?
+            .iter()
+            .all(|&value| value == rank_sum(&comm))
+    );
+    Ok(())
+}
+
+/// The group holds the calls that choose the size, and the first that goes direct.
+fn one_end_of_many_transfers_may_group_them(aside: &Comm) -> Result<()> {
+    const PAGES: usize = 140;
+    const PAGE: usize = 16 << 10;
+    for grouper in 0..2 {
+        let comm = twin(aside)?;
+        let mut pool = comm.upload(&vec![comm.rank() as u32 + 1; PAGES * PAGE])?;
+        pool.register(&comm)?;
+        let mut pages = pool.split(&[PAGE; PAGES])?;
+        aside.exchange(&[])?;
+        match (comm.rank(), comm.rank() == grouper) {
+            _ if comm.size() == 1 => continue,
+            (0, true) => {
+                nccl::group(|g| pages.iter().try_for_each(|page| g.on(&comm).send(page, 1)))?
+            }
+            (1, true) => nccl::group(|g| {
+                pages
+                    .iter_mut()
+                    .try_for_each(|page| g.on(&comm).recv(page, 0))
+            })?,
+            (0, false) => pages
+                .iter()
+                .try_for_each(|page| comm.send(page, 1).and_then(|()| comm.wait()))?,
+            (1, false) => pages
+                .iter_mut()
+                .try_for_each(|page| comm.recv(page, 0).and_then(|()| comm.wait()))?,
+            _ => {}
+        }
+        comm.wait()?;
+        aside.exchange(&[])?;
+        for page in pages.iter().filter(|_| comm.rank() == 1) {
+            assert_eq!(comm.download(page)?, [1; PAGE]);
+        }
+        aside.exchange(&[])?;
     }
     Ok(())
 }
