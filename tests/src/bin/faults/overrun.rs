@@ -137,11 +137,13 @@ pub fn shared() -> Result<()> {
         let [input, mut values] = operands(&[parent, &child])?;
         both.wait();
         let mut round = || -> Result<()> {
-            parent.all_reduce(&input, &mut values.slice_mut(..LARGE)?, Op::Max)?;
-            let mut part = values.slice_mut(LARGE..LARGE + SMALL)?;
-            Ok(child
-                .on(&stream)
-                .all_reduce(&input.slice(..SMALL)?, &mut part, Op::Max)?)
+            for (comm, range) in [(parent, 0..LARGE), (&child, LARGE..LARGE + SMALL)] {
+                match comm.rank() {
+                    0 => comm.on(&stream).send(&input.slice(..range.len())?, 1)?,
+                    _ => comm.on(&stream).recv(&mut values.slice_mut(range)?, 0)?,
+                }
+            }
+            Ok(())
         };
         (0..AGREED_CALLS).try_for_each(|_| round())?;
         parent.wait()?;
