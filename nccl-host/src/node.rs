@@ -17,7 +17,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::{
     Cause, Error,
-    clock::{self, LONGEST_GAP},
+    clock::{self, LONGEST_GAP, Stopwatch},
     engine::{Chore, Engine, FLOOD_LIMIT, Letter},
     net::{Event, FineTimer, Identity, Lobby, Mesh},
     rendezvous::{Deadline, Directory},
@@ -179,13 +179,13 @@ impl Node {
     }
 
     pub fn wait_at_most(&self, limit: Duration, ready: impl Fn(&Engine) -> bool) {
-        let deadline = Deadline::after(limit);
+        let watch = Stopwatch::start();
         let mut state = self.state.lock();
-        while let Some(left) = deadline.left()
+        while let Some(left) = limit.checked_sub(watch.elapsed())
             && !ready(&state.engine)
             && !self.is_own_thread()
         {
-            self.changed.wait_for(&mut state, left);
+            self.changed.wait_for(&mut state, left.min(LONGEST_GAP / 2));
         }
     }
 

@@ -236,9 +236,9 @@ fn neither_a_disagreement_nor_an_abort_overruns_registered_memory() {
 #[test]
 fn no_stray_write_comes_from_a_sharing_comm_or_follows_a_recovery() {
     if fits_in_one_process(2) {
-        for scenario in ["shared-overrun", "late-writer"] {
+        for scenario in ["shared-overrun", "late-writer", "late-writer --child"] {
             let (job, _traces) = run(share_gpu_in_process(
-                bounded(program("faults")).arg(scenario),
+                bounded(program("faults")).args(scenario.split(' ')),
             ));
             assert_reported(&job, "intact", &[0, 1], &[]);
         }

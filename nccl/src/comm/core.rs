@@ -29,23 +29,28 @@ pub(super) struct Family {
     /// The program has been handed a failure that all of them share.
     pub collected: AtomicBool,
     pub logged: AtomicBool,
-    handles: Mutex<Vec<Weak<Handle>>>,
+    /// A handle outlives its core while a dropped comm is being ended.
+    members: Mutex<Vec<(Weak<Core>, Weak<Handle>)>>,
 }
 
 impl Family {
-    pub fn add(&self, handle: &Arc<Handle>) {
-        let mut handles = self.handles.lock();
-        handles.retain(|known| known.strong_count() > 0);
-        handles.push(Arc::downgrade(handle));
+    pub fn add(&self, core: &Arc<Core>) {
+        let mut members = self.members.lock();
+        members.retain(|(_, handle)| handle.strong_count() > 0);
+        members.push((Arc::downgrade(core), Arc::downgrade(&core.handle)));
     }
 
-    /// Those of dropped comms too, while they are being ended.
-    pub fn handles(&self) -> Vec<Arc<Handle>> {
-        self.handles
-            .lock()
-            .iter()
-            .filter_map(Weak::upgrade)
-            .collect()
+    /// The comms with exposed memory that have failed or been dropped. Their failures now count as
+    /// collected, so that their work is released.
+    pub fn collect_exposed(&self) -> Vec<Arc<Handle>> {
+        let members = self.members.lock().clone();
+        let ended = |(core, handle): (Weak<Core>, Weak<Handle>)| {
+            let handle = handle.upgrade().filter(|it| it.has_exposed_memory())?;
+            core.upgrade()
+                .is_none_or(|core| core.check().is_err())
+                .then_some(handle)
+        };
+        members.into_iter().filter_map(ended).collect()
     }
 }
 

@@ -162,7 +162,7 @@ impl Comm {
     /// After a failure, agrees with the other survivors on who is left and makes a comm of them.
     ///
     /// All survivors must call it on the same comm, usually the root of their splits. The old comm
-    /// and its children stay failed: drop them, and split the new one. Going on takes a majority of
+    /// stays failed: drop it and its children, and split the new one. Going on takes a majority of
     /// the ranks that are not proven dead. A rank that the others have gone on without gets an error.
     #[track_caller]
     pub fn recover(&self) -> Result<Recovery> {
@@ -253,20 +253,16 @@ impl Comm {
         claim(child.map_err(|error| fail_channel(&channel, error))?, &slot)
     }
 
-    /// Waits for this rank's stopped kernels, if they can reach peers' memory. One that starts late
+    /// Waits for the family's stopped kernels on this rank that can reach peers' memory. A late one
     /// still writes there, so no rank of `members` may use its buffers again before that.
     fn await_direct_writes(&self, members: &Channel) -> Result<()> {
         const CALL: &str = "recover";
         let core = &self.core;
-        let mut handles = match core.channel.failure() {
-            None => return Ok(()),
-            Some(_) if core.acquaintance.take_turns => return Ok(()),
-            Some(failure) if failure.cause.fails_family() => core.family.handles(),
-            Some(_) => vec![core.handle.clone()],
-        };
-        handles.retain(|handle| handle.has_exposed_memory());
+        if core.channel.failure().is_none() || core.acquaintance.take_turns {
+            return Ok(());
+        }
         let watch = Stopwatch::start();
-        for handle in handles {
+        for handle in core.family.collect_exposed() {
             let mut tail = None;
             poll_until(
                 members,

@@ -198,7 +198,7 @@ pub(super) fn assemble(
         stream,
         settings,
     });
-    core.family.add(&core.handle);
+    core.family.add(&core);
     watchdog::watch(&core);
     Ok(Comm {
         owner: Arc::new(Owner::new(core.clone(), lineage.sharing)),

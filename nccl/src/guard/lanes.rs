@@ -14,6 +14,8 @@ const SMALLEST_BYTES: usize = 64 << 10;
 const SIGHTINGS: u32 = 32;
 /// It is used once it has come this often more, by when the host channel has usually answered.
 const PROBATION: u32 = 96;
+/// A shape that has not come for this many calls gives way to new ones.
+const MEMORY: u64 = 1024;
 
 /// A call's kind and size, as one number.
 pub(crate) type Shape = u64;
@@ -35,12 +37,8 @@ pub(crate) enum Clearance {
 /// Calls that share connections, and that all their ranks see in the same order.
 #[expect(clippy::large_enum_variant, reason = "a call must not allocate")]
 enum Lane {
-    /// The commonest shapes so far. A place whose count is 0 is free.
-    Counting([(Shape, u32); 16]),
-    Chosen {
-        shape: Shape,
-        uses: u32,
-    },
+    Counting(Tallies),
+    Chosen { shape: Shape, uses: u32 },
 }
 
 impl Default for Lane {
@@ -52,7 +50,7 @@ impl Default for Lane {
 impl Lane {
     fn admit(&mut self, key: LaneKey, call: Shape, is_captured: bool) -> Clearance {
         if let Self::Counting(tallies) = self
-            && (is_captured || tally(tallies, call) == SIGHTINGS)
+            && (is_captured || tallies.count(call) == SIGHTINGS)
         {
             *self = Self::Chosen {
                 shape: call,
@@ -77,15 +75,30 @@ impl Lane {
     }
 }
 
-/// Counts `call`. Where there is no room it ages all the others, so that old shapes give way.
-fn tally(tallies: &mut [(Shape, u32)], call: Shape) -> u32 {
-    let known = tallies.iter().position(|&(shape, _)| shape == call);
-    let Some(place) = known.or_else(|| tallies.iter().position(|&(_, count)| count == 0)) else {
-        tallies.iter_mut().for_each(|(_, count)| *count -= 1);
-        return 0;
-    };
-    tallies[place] = (call, tallies[place].1 + 1);
-    tallies[place].1
+/// The commonest of the recent shapes.
+#[derive(Default)]
+struct Tallies {
+    calls: u64,
+    /// Each with its count, and the number of its last call.
+    shapes: [(Shape, u32, u64); 16],
+}
+
+impl Tallies {
+    /// Counts `call`, in the place of a forgotten shape or the rarest if it has none.
+    fn count(&mut self, call: Shape) -> u32 {
+        self.calls += 1;
+        let now = self.calls;
+        let claim = |&&mut (shape, count, last): &&mut (Shape, u32, u64)| {
+            (shape != call, now - last < MEMORY, count)
+        };
+        let place = self
+            .shapes
+            .iter_mut()
+            .min_by_key(claim)
+            .expect("there are some");
+        *place = (call, if place.0 == call { place.1 + 1 } else { 1 }, now);
+        place.1
+    }
 }
 
 /// One comm's lanes.
@@ -143,7 +156,7 @@ mod tests {
             assert!(!is_direct(
                 &mut guard,
                 CallKind::Broadcast,
-                (1 + time % 9) << 20,
+                time << 20,
                 false
             ));
             for kind in [CallKind::AllGather, CallKind::Send, CallKind::Recv] {
@@ -156,8 +169,22 @@ mod tests {
     fn the_sizes_of_a_warm_up_give_way_to_those_of_the_loop() {
         let mut guard = Guard::default();
         let warm_up = (1..=15).flat_map(|size| [size; 2]);
-        let mut sizes = warm_up.chain([100, 101].repeat(140));
+        let mut sizes = warm_up.chain([100, 101].repeat(700));
         assert!(sizes.any(|size| is_direct(&mut guard, CallKind::AllReduce, size << 20, false)));
+    }
+
+    #[test]
+    fn a_loop_of_many_sizes_gets_one_that_is_direct() {
+        for sizes in [17, 200] {
+            let mut guard = Guard::default();
+            let mut calls = (0..128).flat_map(|_| 1..=sizes);
+            assert!(calls.any(|size| is_direct(
+                &mut guard,
+                CallKind::AllReduce,
+                size << 20,
+                false
+            )));
+        }
     }
 
     #[test]

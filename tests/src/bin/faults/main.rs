@@ -55,7 +55,11 @@ enum Scenario {
     /// Like a late `overrun`, on a comm and a child of it that share their connections
     SharedOverrun,
     /// Two ranks that are threads recover while one has yet to run a call that writes into the other
-    LateWriter,
+    LateWriter {
+        /// The call is on a child of the comm that recovers
+        #[arg(long)]
+        child: bool,
+    },
     /// A seeded fault at a seeded moment
     Schedule { seed: u64 },
     /// Healthy work that must raise no alarm and leak nothing
@@ -80,7 +84,7 @@ fn main() -> Result<()> {
         Scenario::Disagree { what } => disagreement::run(what),
         Scenario::Overrun { call, late } => overrun::run(call, late),
         Scenario::SharedOverrun => overrun::shared(),
-        Scenario::LateWriter => overrun::late_writer(),
+        Scenario::LateWriter { child } => overrun::late_writer(child),
         Scenario::Schedule { seed } => schedule::run(seed),
         Scenario::Endure { work, rounds } => endurance::run(work, rounds),
     }

@@ -161,9 +161,11 @@ pub fn shared() -> Result<()> {
     })
 }
 
-pub fn late_writer() -> Result<()> {
+pub fn late_writer(on_child: bool) -> Result<()> {
     let both = Barrier::new(2);
-    on_threads(2, &Config::new(), |comm| {
+    on_threads(2, &Config::new(), |root| {
+        let child = root.split(on_child.then_some(0), 0)?;
+        let comm = child.as_ref().unwrap_or(root);
         let ([input, mut values], side) = (operands(&[comm])?, comm.context().new_stream()?);
         both.wait();
         let mut broadcast = || {
@@ -180,7 +182,7 @@ pub fn late_writer() -> Result<()> {
         let has_run = side.record_event(None)?;
         both.wait();
         comm.abort();
-        let comm = comm.recover()?.comm;
+        let comm = root.recover()?.comm;
         ensure!(
             has_run.is_complete(),
             "WRONG RESULT: an old kernel has yet to run"
