@@ -7,7 +7,7 @@ use std::{ptr, thread};
 use anyhow::Result;
 use nccl::cudarc::driver::{CudaContext, CudaSlice, CudaStream, DevicePtr};
 use nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId};
-use nccl::{Cause, Comm, Config, Op, Requirements, UniqueId};
+use nccl::{Cause, Comm, Config, Op, Requirements, Support, UniqueId};
 use nccl_host::{Channel, Options, Placement};
 
 use crate::{exercise, fails_with, torch};
@@ -232,7 +232,23 @@ pub fn lend() -> Result<()> {
     assert_eq!(alone.raw_window(&window.slice(3..)?)?, (whole, 12));
     fails_with(comm.raw_window(&window), "another comm's");
 
-    let dev = alone.dev_comm(Requirements::new())?;
+    match alone.capabilities()?.lsa {
+        Support::Available => lend_dev_comm(&alone)?,
+        Support::Missing(why) => fails_with(alone.dev_comm(Requirements::new()), &why),
+    }
+
+    alone.abort();
+    // SAFETY: it does nothing with the handle.
+    fails_with(
+        unsafe { alone.with_raw::<()>(|_| panic!("the comm is gone")) },
+        "aborted",
+    );
+    Ok(comm.barrier()?)
+}
+
+/// For a comm of one rank.
+fn lend_dev_comm(comm: &Comm) -> Result<()> {
+    let dev = comm.dev_comm(Requirements::new())?;
     // SAFETY: the devcomm is alive, and has the layout of the loaded release.
     let place = unsafe {
         use nccl::sys::device::{v2_28, v2_32};
@@ -250,12 +266,5 @@ pub fn lend() -> Result<()> {
         }
     };
     assert_eq!(place, Some((0, 1)));
-
-    alone.abort();
-    // SAFETY: it does nothing with the handle.
-    fails_with(
-        unsafe { alone.with_raw::<()>(|_| panic!("the comm is gone")) },
-        "aborted",
-    );
-    Ok(comm.barrier()?)
+    Ok(())
 }
