@@ -62,17 +62,16 @@ impl FastOn<'_> {
         let site = Location::caller();
         if !matches!(route, Route::Ours(..)) {
             RawLaunch::rehearse(CALL, self.place, |launch| {
-                launch.read("send", send).and(launch.write("recv", recv))?;
-                launch.write("residual", residual)?;
-                launch.read("weight", weight).map(drop)
+                lease(launch, send, recv, residual, weight).map(drop)
             })?;
             self.all_reduce(send, recv, Op::Sum)?;
         }
         RawLaunch::with(CALL, self.place, |launch| {
-            let mut job = work.job((launch.read("send", send)?, launch.write("recv", recv)?));
+            let [send, recv, residual, weight] = lease(launch, send, recv, residual, weight)?;
+            let mut job = work.job((send, recv));
             job.norm = Norm {
-                residual: launch.write("residual", residual)?,
-                weight: launch.read("weight", weight)?,
+                residual,
+                weight,
                 rows: job.bytes / u64::from(row_bytes),
                 row_bytes,
                 per_element: work.dtype.size() as f32 / row_bytes as f32,
@@ -99,6 +98,23 @@ impl FastOn<'_> {
     }
 }
 
+/// The addresses of all four, in this order.
+#[inline]
+fn lease<'l>(
+    launch: &mut RawLaunch<'l>,
+    send: &'l impl Source,
+    recv: &'l mut impl Target,
+    residual: &'l mut impl Target,
+    weight: &'l impl Source,
+) -> Result<[u64; 4]> {
+    Ok([
+        launch.read("send", send)?,
+        launch.write("recv", recv)?,
+        launch.write("residual", residual)?,
+        launch.read("weight", weight)?,
+    ])
+}
+
 /// Refuses bad arguments, and gives the size of a row.
 #[inline]
 fn check(send: Facts, residual: Facts, weight: Facts, recv: Facts, epsilon: f32) -> Result<u32> {
@@ -112,22 +128,7 @@ fn check(send: Facts, residual: Facts, weight: Facts, recv: Facts, epsilon: f32)
         ("weight", weight, weight.len),
         ("recv", recv, send.len),
     ] {
-        if facts.dtype != dtype {
-            return Err(Error::DType {
-                call,
-                argument,
-                expected: dtype,
-                actual: facts.dtype,
-            });
-        }
-        if facts.len != len {
-            return Err(Error::Length {
-                call,
-                argument,
-                expected: len,
-                actual: facts.len,
-            });
-        }
+        facts.require(call, argument, Facts { dtype, len })?;
     }
     let most = MOST_ROW_BYTES / dtype.size();
     if !(1..=most).contains(&weight.len) {

@@ -334,7 +334,7 @@ impl Channel {
     }
 
     /// Proposes a value for `lane`. Its ranks all come to hold the first that any of them proposes,
-    /// with no help from their programs. It waits for nobody.
+    /// with no help from their programs. It waits for nobody. Panics if the lane's rank is out of range.
     pub fn propose(&self, lane: LaneKey, value: u64) {
         (self.node).with(|engine| engine.propose(self.id, lane, value));
     }

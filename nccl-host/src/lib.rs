@@ -28,6 +28,7 @@ mod net;
 mod node;
 mod options;
 mod placement;
+mod process;
 mod recorder;
 mod rendezvous;
 #[cfg(test)]
@@ -48,6 +49,8 @@ pub use failure::{Cause, Failure, RankCall};
 pub use net::public_address;
 pub use options::Options;
 pub use placement::{Launcher, Placement};
+#[doc(hidden)]
+pub use process::process_token;
 pub use recorder::{Mark, Receipt, Recorder};
 pub use rendezvous::MAX_RANKS;
 pub use unique_id::UniqueId;

@@ -224,10 +224,14 @@ impl Config {
             .unwrap_or(false)
     }
 
+    pub(crate) fn shares_resources(&self) -> bool {
+        self.shares_with_split() || self.shares_with_shrunk()
+    }
+
     /// Whether other comms, or CollNet, may use the connections of this comm's calls.
     pub(crate) fn lends_connections(&self) -> bool {
         let collnet = environment::switch("NCCL_COLLNET_ENABLE").or(self.collnet);
-        self.shares_with_split() || self.shares_with_shrunk() || collnet == Some(true)
+        self.shares_resources() || collnet == Some(true)
     }
 }
 

@@ -118,6 +118,11 @@ pub(crate) fn is_complete(event: &CudaEvent) -> Result<bool, DriverError> {
     readiness(unsafe { sys::cuEventQuery(event.cu_event()) })
 }
 
+/// Whether no work before `events` can still run. An error has ended the context, and that work with it.
+pub(crate) fn have_ended(events: &[Arc<CudaEvent>]) -> bool {
+    events.iter().all(|event| is_complete(event) != Ok(false))
+}
+
 /// Whether `stream`, whose context must be current, has nothing left to do.
 pub(crate) fn is_idle(stream: &CudaStream) -> Result<bool, DriverError> {
     let _polling = Polling::begin();

@@ -62,13 +62,15 @@ impl Trace {
     /// Who was waited for and at which line, in the latest failure. A mere abort or revoke counts
     /// only if its job had nothing else.
     pub fn sentence(&self) -> String {
-        let latest = self.stories().max_by_key(|story| story.micros);
-        let job = latest.map(|story| story.processes).unwrap_or_default();
-        let of_job = self
-            .stories()
-            .filter(|story| !story.processes.is_disjoint(&job));
+        let stories: Vec<_> = self.stories().collect();
+        let Some(latest) = stories.iter().max_by_key(|story| story.micros) else {
+            return String::new();
+        };
+        let of_job = stories
+            .iter()
+            .filter(|story| !story.processes.is_disjoint(&latest.processes));
         let telling = of_job.max_by_key(|story| (story.is_fault, story.micros));
-        telling.map(|story| story.sentence).unwrap_or_default()
+        telling.unwrap_or(latest).sentence.clone()
     }
 
     /// One sentence for each family of comms that failed, oldest first.

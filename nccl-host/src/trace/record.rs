@@ -4,14 +4,14 @@ use std::{
     fs::{self, File},
     io::{self, BufRead, BufReader, BufWriter, Read, Write},
     path::{Path, PathBuf},
-    sync::{Arc, LazyLock},
+    sync::Arc,
     thread,
 };
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, log, net::Secret};
+use crate::{Failure, log, process_token};
 
 const FORMAT: &str = "nccl-rs flight record";
 const VERSION: u32 = 1;
@@ -42,7 +42,6 @@ pub(crate) struct Header {
 
 impl Header {
     pub fn new(family: u64, job_rank: usize, host: &str, micros: u64) -> Self {
-        static PROCESS: LazyLock<u64> = LazyLock::new(|| Secret::random().label("process"));
         let stamp = Stamp {
             format: FORMAT.into(),
             version: VERSION,
@@ -52,7 +51,7 @@ impl Header {
             family: format!("{family:016x}"),
             job_rank,
             host: host.into(),
-            process: format!("{:016x}", *PROCESS),
+            process: format!("{:016x}", process_token()),
             micros,
         }
     }

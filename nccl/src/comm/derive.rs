@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use nccl_host::{Channel, Stopwatch};
+use nccl_host::Channel;
 
 use super::Comm;
 use super::core::{fail_channel, gentlest_end};
@@ -261,24 +261,20 @@ impl Comm {
         if core.channel.failure().is_none() || core.acquaintance.take_turns {
             return Ok(());
         }
-        let watch = Stopwatch::start();
-        for handle in core.family.collect_exposed() {
-            let mut tail = None;
-            poll_until(
-                members,
-                CALL,
-                core.timeout().saturating_sub(watch.elapsed()),
-                || {
-                    tail = tail.take().or_else(|| handle.try_tail(CALL));
-                    let has_run = |event: &Arc<_>| cuda::is_complete(event) != Ok(false);
-                    let has_drained = tail.as_ref().is_some_and(|tail| tail.iter().all(has_run));
-                    members
-                        .failure()
-                        .map_or(Ok(has_drained), |failure| Err(Error::Failed(failure)))
-                },
-            )?;
+        let handles = core.family.collect_exposed();
+        if handles.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        let mut tails = vec![None; handles.len()];
+        poll_until(members, CALL, core.timeout(), || {
+            let has_drained = handles.iter().zip(&mut tails).all(|(handle, tail)| {
+                *tail = tail.take().or_else(|| handle.try_tail(CALL));
+                tail.as_deref().is_some_and(cuda::have_ended)
+            });
+            members
+                .failure()
+                .map_or(Ok(has_drained), |failure| Err(Error::Failed(failure)))
+        })
     }
 
     /// The stage at which NCCL can shrink this rank's comm, if there is one.

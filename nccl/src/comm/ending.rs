@@ -99,10 +99,7 @@ impl Handle {
                 None => waited.pause(),
             }
         };
-        while events
-            .iter()
-            .any(|event| cuda::is_complete(event) == Ok(false))
-        {
+        while !cuda::have_ended(&events) {
             waited.pause();
         }
     }

@@ -1,16 +1,11 @@
 //! What ranks tell each other before NCCL starts, and the faults that this shows.
 
-use std::sync::LazyLock;
-
 use cudarc::driver::CudaContext;
 use nccl_host::Channel;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::{Config, Error, Result, environment, library, log};
-
-/// Tells this process from all others, which a process id does not across containers.
-static PROCESS: LazyLock<u64> = LazyLock::new(random_id);
 
 /// A number that no other call, here or in another process, is likely to give.
 pub(super) fn random_id() -> u64 {
@@ -96,7 +91,7 @@ pub(super) fn introduce(
 ) -> Result<(Acquaintance, bool)> {
     let mine = Introduction {
         nccl_version: library::version()?.to_string(),
-        process: *PROCESS,
+        process: nccl_host::process_token(),
         gpu: context.uuid()?.bytes.map(|byte| byte.to_ne_bytes()[0]),
         visible_gpus: library::device_count()?,
         compute_major: context.compute_capability()?.0,

@@ -168,10 +168,9 @@ pub(super) fn assemble(
     let nccl = library::load()?;
     // First, since it makes NCCL read its config files into the environment.
     let scratch = Buffer::zeros(&stream, 1)?;
-    let lends = settings.config.shares_with_split() || settings.config.shares_with_shrunk();
     let shared = match &lineage.sharing {
         Some(parent) => parent.core.handle.shared.clone(),
-        None => lends.then(Shared::default),
+        None => settings.config.shares_resources().then(Shared::default),
     };
     let clique = Clique::join(acquaintance.comm_id);
     let quirks = Quirks::of(nccl.version());

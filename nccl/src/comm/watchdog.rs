@@ -185,10 +185,7 @@ impl Watched {
 
 impl Orphan {
     fn is_still_stuck(&self) -> bool {
-        let has_finished = self.tail.as_ref().is_some_and(|tail| {
-            tail.iter()
-                .all(|event| cuda::is_complete(event) != Ok(false))
-        });
+        let has_finished = self.tail.as_deref().is_some_and(cuda::have_ended);
         if self.family.collected.load(SeqCst) || (has_finished && self.handle.shared.is_none()) {
             self.handle.interrupt(Stage::Freed, || ());
             return false;

@@ -3,7 +3,9 @@
 use std::ops::{Deref, DerefMut};
 
 use super::operation::{Operand, Operation};
-use crate::memory::{Hold, Lease, Readable, Shape, Usage, Writable, byte_size, require_aligned};
+use crate::memory::{
+    Facts, Hold, Lease, Readable, Shape, Usage, Writable, byte_size, require_aligned,
+};
 use crate::op::Choice;
 use crate::{DType, Error, Op, Reduction, Result, Scalar};
 
@@ -69,26 +71,8 @@ impl<'a> Draft<'_, 'a> {
 
     #[inline(always)]
     fn expect(&self, argument: &'static str, actual: Shape, len: usize) -> Result<()> {
-        let call = self.usage.call;
-        if actual.dtype != self.dtype {
-            return Err(Error::DType {
-                call,
-                argument,
-                expected: self.dtype,
-                actual: actual.dtype,
-            }
-            .unlikely());
-        }
-        if actual.len != len {
-            return Err(Error::Length {
-                call,
-                argument,
-                expected: len,
-                actual: actual.len,
-            }
-            .unlikely());
-        }
-        Ok(())
+        let (dtype, found) = (self.dtype, Facts::of_shape(actual));
+        found.require(self.usage.call, argument, Facts { dtype, len })
     }
 
     /// Makes `buffer`, which must have `len` elements, what NCCL reads.

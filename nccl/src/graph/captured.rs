@@ -28,8 +28,8 @@ impl Captured {
         Self { buffers, members }
     }
 
-    /// Calls `launch`, which must launch the graph on `stream`, as work of
-    /// its comms: it is ordered against the buffers' other uses, and covered by waits and deadlines.
+    /// Calls `launch`, which must launch the graph on `stream`, as work of its comms: it is ordered
+    /// against the buffers' other uses, and covered by waits and deadlines.
     /// All their ranks must replay their graphs in the same order.
     ///
     /// # Panics

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::panic::Location;
 
 use cudarc::driver::result;
-use nccl_host::{CallKind, Memory};
+use nccl_host::CallKind;
 use smallvec::SmallVec;
 
 use super::Grid;
@@ -291,15 +291,7 @@ impl<'a> Call<'a> {
             .collect();
         let mut order = kernel.dev.order();
         let in_order = order.nccl_write(usage, "dev")?;
-        let call = nccl_host::Call {
-            kind: CallKind::Kernel,
-            count: 0,
-            dtype: u8::MAX,
-            op: u8::MAX,
-            peer: 0,
-            memory: Memory::default(),
-            site: Location::caller(),
-        };
+        let call = nccl_host::Call::bare(CallKind::Kernel, 0, Location::caller());
         let launched = launch_kernel(usage, &call, || {
             let (grid, block, stream) =
                 (config.grid_dim, config.block_dim, usage.stream.cu_stream());

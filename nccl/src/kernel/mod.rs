@@ -27,6 +27,7 @@ pub mod rt {
     pub use super::function::Kernel;
     pub use super::raw::*;
     pub use super::signature::{Aligned, Frame, Image, Module, Needs, Signature};
+    pub use crate::memory::Facts;
     pub use crate::{
         DevComm, Grid, LowLatency, Multimem, Resource, Result, Source, Target, Team, WindowSource,
         WindowTarget,

@@ -12,25 +12,7 @@ use super::signature::Module;
 use crate::comm::Attendance;
 use crate::enqueue::{check_ranges, launch_kernel};
 use crate::memory::{Hold, Lease, Readable, Shape, Usage, Writable, byte_size, require_aligned};
-use crate::{Buffer, Comm, DType, DevComm, Element, Error, OnStream, Result, Source, Target};
-
-/// What any memory says of itself.
-#[derive(Clone, Copy)]
-pub struct Facts {
-    /// The type of its elements.
-    pub dtype: DType,
-    /// Their number.
-    pub len: usize,
-}
-
-impl Facts {
-    /// Those of `memory`.
-    #[inline]
-    pub fn of(memory: &impl Source) -> Self {
-        let Shape { dtype, len, .. } = memory.nccl_shape();
-        Self { dtype, len }
-    }
-}
+use crate::{Buffer, Comm, DevComm, Element, Error, OnStream, Result, Source, Target};
 
 /// Whether `memory` lies in a window of the comm of `place`. The ranks of a call agree on that, but
 /// not on what their memory is to other comms. What cannot be leased lies in none.

@@ -99,12 +99,7 @@ fn go_wrong<K>(
     stream.synchronize()?;
     both.wait();
     let beyond = stream.clone_dtoh(&values.slice(LARGE + SMALL..)?)?;
-    ensure!(
-        beyond.iter().all(|&value| value == UNTOUCHED),
-        "WRONG RESULT: an overrun"
-    );
-    Report::print(comm.rank(), "intact", "");
-    Ok(())
+    require_untouched(comm, &beyond)
 }
 
 /// A registered buffer of ones, and one twice as long that is `UNTOUCHED`.
